@@ -1,0 +1,3 @@
+from epd.cli.main import main
+
+main()

@@ -1,0 +1,33 @@
+"""The entry point."""
+
+import logging
+import sys
+
+import typer
+
+from epd.cli.run import run
+from epd.cli.scale import scale
+from epd.cli.serve import serve
+from epd.cli.status import status
+from epd.errors import EpdError
+
+app = typer.Typer(
+    help="Serve a vision-language model through encode, prefill and decode workers.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, run, status, scale):
+    app.command()(command)
+
+
+def main() -> None:
+    logger = logging.getLogger("epd")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        app(prog_name="epd")
+    except EpdError as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")

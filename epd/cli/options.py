@@ -1,0 +1,37 @@
+"""The flags that several commands share. One that is not given leaves the config file's value."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Model = Annotated[
+    str | None,
+    Argument(help="A hub name or a folder. [default: HuggingFaceTB/SmolVLM2-256M-Video-Instruct]"),
+]
+ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file; flags override it.")]
+Topology = Annotated[
+    str | None, Option(help="Counts and roles: 2E1P2D, 1E1PD, 1EP1D, 1EPD... [default: 1E1P1D]")
+]
+Address = Annotated[str | None, Option(help="A Ray cluster to join, in place of embedding one.")]
+Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")]
+MaxModelLen = Annotated[str | None, Option(help="Tokens a request, prompt and answer together.")]
+GpuMemoryUtilization = Annotated[
+    float | None, Option(help="How much of its share of a GPU a worker fills. [default: 0.9]")
+]
+TensorParallelSize = Annotated[
+    int | None, Option(help="Ranks of each prefill and decode replica. [default: 1]")
+]
+MmProcessorKwargs = Annotated[
+    str | None, Option(help='How media are prepared, as JSON: {"max_pixels": 1000000, "fps": 1}.')
+]
+ChatTemplate = Annotated[str | None, Option(help="A Jinja file, in place of the checkpoint's.")]
+AllowedMediaDomains = Annotated[
+    list[str] | None, Option(help="Fetch media from these hosts alone, private ones too.")
+]
+ApiKey = Annotated[
+    str | None, Option(envvar="EPD_API_KEY", show_envvar=True, help="The key that clients send.")
+]
+Url = Annotated[str, Option(help="The server.")]

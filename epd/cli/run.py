@@ -1,0 +1,78 @@
+"""`epd run`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from epd.cli import options
+
+if TYPE_CHECKING:
+    from epd.router.answer import Delta
+
+
+def run(
+    prompt: Annotated[str, Option(help="The question.")],
+    model: options.Model = None,
+    image: Annotated[list[str] | None, Option(help="A file or URL; may be repeated.")] = None,
+    video: Annotated[list[str] | None, Option(help="A file or URL; may be repeated.")] = None,
+    low_detail: Annotated[
+        bool, Option("--low-detail", help="See each image as one tile, which is far quicker.")
+    ] = False,
+    max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    topology: options.Topology = None,
+    config_file: options.ConfigFile = None,
+    address: options.Address = None,
+    dtype: options.Dtype = None,
+    max_model_len: options.MaxModelLen = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
+    allowed_media_domains: options.AllowedMediaDomains = None,
+    chat_template: options.ChatTemplate = None,
+) -> None:
+    """Start the workers, print one answer, and stop.
+
+    Example: epd run --image photo.jpg --prompt "What is in this picture?"
+    """
+    flags = dict(locals())
+    import asyncio
+
+    from epd.cli.signals import stop_on_signals
+    from epd.cluster.deployment import Blueprint, deploy
+    from epd.config import Config
+    from epd.config_file import load_config
+    from epd.llm.inputs import source_of
+    from epd.params.sampling import SamplingParams
+    from epd.router.query import Chat, Message, Query
+
+    config = load_config(
+        config_file, **{k: v for k, v in flags.items() if k in Config.model_fields}
+    )
+    sources = [source_of("image", name, name[:200], low_detail) for name in image or ()]
+    sources += [source_of("video", name, name[:200]) for name in video or ()]
+    sampling = SamplingParams(temperature=temperature, max_tokens=max_tokens)
+    query = Query(Chat([Message("user", (*sources, prompt))]), sampling)
+
+    blueprint = Blueprint(config)
+    asyncio.run(blueprint.planner.plan(query, blueprint.context))  # refused before Ray starts
+
+    async def answer() -> None:
+        async with deployment.running():
+            router = deployment.router
+            await _print_answer(router.stream(await router.accept("run", query)))
+
+    with deploy(blueprint) as deployment:
+        stop_on_signals()
+        asyncio.run(answer())
+
+
+async def _print_answer(deltas: "AsyncGenerator[Delta, None]") -> None:
+    started = False
+    async with aclosing(deltas):
+        async for delta in deltas:
+            print(text := delta.text if started else delta.text.lstrip(), end="", flush=True)
+            started = started or bool(text)
+    print()

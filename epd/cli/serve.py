@@ -1,0 +1,70 @@
+"""`epd serve`."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from epd.cli import options
+
+
+def serve(
+    model: options.Model = None,
+    topology: options.Topology = None,
+    config_file: options.ConfigFile = None,
+    host: Annotated[str | None, Option(help="[default: 127.0.0.1]")] = None,
+    port: Annotated[int | None, Option(help="0 takes any free one. [default: 8000]")] = None,
+    address: options.Address = None,
+    dtype: options.Dtype = None,
+    served_model_name: Annotated[str | None, Option(help="The name that clients use.")] = None,
+    max_model_len: options.MaxModelLen = None,
+    max_num_seqs: Annotated[int | None, Option(help="Requests a worker. [default: 64]")] = None,
+    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens a step.")] = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
+    limit_mm_per_prompt: Annotated[
+        str | None, Option(help='[default: {"image": 128, "video": 8}]')
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, Option(help="The folder that file:// URLs may name.")
+    ] = None,
+    allowed_media_domains: options.AllowedMediaDomains = None,
+    allowed_origins: Annotated[
+        list[str] | None, Option(help="Web pages that may call the server (CORS).")
+    ] = None,
+    chat_template: options.ChatTemplate = None,
+    api_key: options.ApiKey = None,
+) -> None:
+    """Serve a model behind an OpenAI-compatible endpoint.
+
+    Example: epd serve --topology 2E1P1D --port 8001
+    """
+    flags = dict(locals())
+    import uvloop
+
+    from epd.cli.greeting import greeting
+    from epd.cli.signals import stop_on_signals
+    from epd.cluster.deployment import Blueprint, deploy
+    from epd.cluster.runtime import own_address
+    from epd.config_file import load_config
+    from epd.server.app import Server, bind, url_of
+
+    config = load_config(flags.pop("config_file"), **flags)
+
+    async def run_server() -> None:
+        text = greeting(url_of(listener, own_address()), keyed=config.api_key is not None)
+        async with deployment.running() as supervisor:
+            on_ready = partial(print, text, flush=True)
+            await Server(
+                deployment.router, supervisor, config, listener, on_ready
+            ).run_until_stopped()
+
+    with (
+        suppress(KeyboardInterrupt),
+        bind(config.host, config.port) as listener,
+        deploy(Blueprint(config)) as deployment,
+    ):
+        stop_on_signals()
+        uvloop.run(run_server())

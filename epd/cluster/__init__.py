@@ -1,0 +1,1 @@
+"""Workers as Ray actors: the runtime, placement, process groups and their lifetime."""

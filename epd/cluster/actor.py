@@ -1,0 +1,93 @@
+"""The thin Ray actor around one rank. The gateway imports this, so torch is imported late."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ray
+
+from epd.cluster.placement import Need
+from epd.cluster.process import keep_freed_memory, tune_process, use_interface
+from epd.config import Config
+from epd.models.hub import open_model
+from epd.router.workers import RankInfo
+from epd.stages.messages import Capacity, Command, Counts, Event, Load
+
+if TYPE_CHECKING:
+    from epd.stages.follower import Follower
+    from epd.stages.worker import Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    info: RankInfo
+    capacity: Capacity | None  # from rank 0
+    agents: dict[str, bytes]  # from rank 0: every rank's
+
+
+class RankActor:
+    _worker: "Worker"  # on rank 0
+    _rank: "Worker | Follower"
+
+    def __init__(self, worker_id: str, need: Need, index: int) -> None:
+        tune_process()
+        import torch
+
+        self._id, self._need, self._index = worker_id, need, index
+        # Ray shows the actor only its own GPU. A logical one may have no device behind it.
+        on_gpu = need.num_gpus > 0 and torch.cuda.is_available()
+        self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+    def __repr__(self) -> str:  # Ray puts this before the worker's log lines
+        return self._id + (f" rank {self._index}" if self._index else "")
+
+    def fastest_dtype(self) -> str:
+        from epd.kernels.select import fastest_dtype
+
+        return fastest_dtype(self._device)
+
+    def start(self, config: Config, dtype: str, replica: str) -> Started:
+        import torch
+
+        from epd.cluster.group import Group
+        from epd.stages.assembly import Seat, assemble, assemble_follower
+        from epd.stages.cores import CoreShare, usable_cores
+        from epd.stages.worker import Worker
+
+        use_interface(config.network_interface)
+        context, need, family = ray.get_runtime_context(), self._need, open_model(config.model)
+        session = Path(context.get_temp_dir()) / context.get_session_name()
+        session.mkdir(parents=True, exist_ok=True)
+        group = Group(session / f"epd-{replica}", self._index, need.ranks, self._device)
+        seat = Seat(self._id, need.role, self._device, getattr(torch, dtype), need.num_gpus, group)
+        capacity, agents = None, {}
+        if group.rank:
+            self._rank = assemble_follower(family, config, seat)
+        else:
+            pipeline, capacity = assemble(family, config, seat)
+            most = config.role(need.role).num_cpus
+            cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
+            self._rank = self._worker = Worker(pipeline, cores)
+            agents = pipeline.transfers.agents
+        keep_freed_memory()
+        gpu_ids = tuple(context.get_accelerator_ids().get("GPU", ()))
+        place = context.get_node_id(), os.getpid(), group.rank, group.size, str(self._device)
+        return Started(RankInfo(*place, gpu_ids), capacity, agents)
+
+    def link(self, joined: Mapping[str, bytes], departed: Sequence[str]) -> None:
+        """With nothing to do, this is the ping: it needs the lock that a stuck rank would hold."""
+        self._rank.link(joined, departed)
+
+    def submit(self, commands: list[Command]) -> None:
+        self._worker.submit(commands)
+
+    def events(self) -> Iterator[list[Event]]:
+        yield from self._worker.events()
+
+    def load(self) -> Load:
+        return self._worker.load()
+
+    def counts(self) -> Counts:
+        return self._worker.counts()

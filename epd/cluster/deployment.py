@@ -1,0 +1,62 @@
+"""Everything that serves a config, from its model's files to its workers."""
+
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+
+from epd.cluster.launcher import RayLauncher
+from epd.cluster.process import use_interface
+from epd.cluster.runtime import ray_runtime
+from epd.cluster.supervisor import Launcher, Supervisor
+from epd.config import Config
+from epd.errors import ConfigError
+from epd.models.hub import open_model
+from epd.router.pixels import PixelSource
+from epd.router.planner import Planner
+from epd.router.router import Router
+
+logger = logging.getLogger(__name__)
+
+
+class Blueprint:
+    """A config and its model. Whatever is wrong with either is found here, before Ray starts."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.family = open_model(config.model)
+        decoder = self.family.decoder
+        for size in (config.tensor_parallel_size, *map(config.ranks, config.replicas)):
+            decoder.check_ranks(size)
+        self.context = config.max_model_len or decoder.context
+        if self.context > decoder.context:
+            raise ConfigError(
+                f"max_model_len is {self.context:,}, above the model's own {decoder.context:,}."
+            )
+        self.planner = Planner(self.family, config)
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    config: Config
+    router: Router
+    launcher: Launcher
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Supervisor]:
+        """Start the workers. Use this once, in the event loop that will serve."""
+        with closing(self.router), closing(Supervisor(self.router, self.launcher)) as supervisor:
+            await supervisor.scale(self.config.topology)
+            yield supervisor
+
+
+@contextmanager
+def deploy(blueprint: Blueprint) -> Iterator[Deployment]:
+    config, planner = blueprint.config, blueprint.planner
+    logger.info("Starting %s as %s.", config.model, config.topology)
+    with ray_runtime(config.address, config.ray_dashboard) as as_the_workers:
+        with as_the_workers():
+            use_interface(config.network_interface)
+            pixels = PixelSource(planner.items, config)
+        with closing(pixels), closing(RayLauncher(config, pixels.agents)) as launcher:
+            yield Deployment(config, Router(planner, pixels, blueprint.context, config), launcher)

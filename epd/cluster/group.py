@@ -1,0 +1,88 @@
+"""A replica's torch process group."""
+
+import pickle
+import threading
+from collections import defaultdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epd.errors import WorkerLost
+from epd.models.ranks import Ranks, Topic
+
+# A rank waits in `receive` for as long as the server idles. A dead peer is an error at once.
+_FOR_EVER = timedelta(days=3650)
+
+
+class Group(Ranks):
+    """Ranks share a node, so they meet by a file and talk over loopback.
+
+    It is not torch's default group, so one process can be in several.
+    """
+
+    def __init__(self, rendezvous: Path, index: int, size: int, device: torch.device) -> None:
+        api: Any = dist  # its stubs lack what is used here
+        store = api.FileStore(str(rendezvous), size)
+        options = api.ProcessGroupGloo._Options()
+        options._devices = [api.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = _FOR_EVER
+        self._control = api.ProcessGroupGloo(api.PrefixStore("gloo", store), index, size, options)
+        self._tensors = self._control
+        if device.type == "cuda" and size > 1:
+            self._tensors = api.ProcessGroupNCCL(api.PrefixStore("nccl", store), index, size)
+        self.rank, self.size = self._control.rank(), self._control.size()
+        self._sending: dict[tuple[int, Topic], threading.Lock] = defaultdict(threading.Lock)
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            self._tensors.allreduce([x]).wait()
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            self._tensors.broadcast([x]).wait()
+        return x
+
+    def join(self, x: Tensor) -> Tensor:
+        return torch.cat(_gather(self._tensors, x.contiguous(), self.size), dim=1)
+
+    def all_gather(self, message: Any) -> list[Any]:
+        data = _pickled(message)
+        lengths = [int(n) for n in _gather(self._control, torch.tensor([len(data)]), self.size)]
+        padded = torch.cat([data, data.new_zeros(max(lengths) - len(data))])
+        return [
+            pickle.loads(each.numpy().data) for each in _gather(self._control, padded, self.size)
+        ]
+
+    def send(self, rank: int, topic: Topic, message: Any) -> None:
+        data = _pickled(message)
+        with self._sending[rank, topic]:
+            for tensor in (torch.tensor([len(data)]), data):
+                _exchange(self._control.send, tensor, rank, topic)
+
+    def receive(self, rank: int, topic: Topic) -> Any:
+        length = _exchange(self._control.recv, torch.zeros(1, dtype=torch.int64), rank, topic)
+        data = torch.empty(int(length), dtype=torch.uint8)
+        return pickle.loads(_exchange(self._control.recv, data, rank, topic).numpy().data)
+
+
+def _pickled(message: Any) -> Tensor:
+    return torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+
+
+def _gather(group: Any, x: Tensor, size: int) -> list[Tensor]:
+    gathered = [torch.empty_like(x) for _ in range(size)]
+    group.allgather([gathered], [x]).wait()
+    return gathered
+
+
+def _exchange(operation: Any, tensor: Tensor, rank: int, topic: Topic) -> Tensor:
+    try:
+        operation([tensor], rank, int(topic)).wait()
+    except RuntimeError as error:
+        raise WorkerLost(f"its rank {rank} is gone") from error
+    return tensor

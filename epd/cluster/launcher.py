@@ -1,0 +1,156 @@
+"""Start and stop replicas on Ray, and introduce them to each other."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from epd.cluster.actor import RankActor, Started
+from epd.cluster.placement import Need, Needs, amounts_of
+from epd.cluster.remote import RemoteWorker
+from epd.cluster.reservations import Reservations, cluster_gpus
+from epd.config import Config, Role
+from epd.errors import EpdError, WorkerLost
+from epd.router.workers import Worker, WorkerInfo
+
+logger = logging.getLogger(__name__)
+
+_ACTOR_THREADS = 6  # the event stream keeps one
+
+
+@dataclass(frozen=True, slots=True)
+class _Replica:
+    worker: RemoteWorker
+    agents: dict[str, bytes]
+    cleanup: ExitStack
+
+
+class RayLauncher:
+    def __init__(self, config: Config, gateway_agents: Mapping[str, bytes]) -> None:
+        folder = Path(config.model).expanduser()  # workers have another working directory
+        model = str(folder.resolve()) if folder.is_dir() else config.model
+        self._config = config.model_copy(update={"model": model, "api_key": None})
+        self._gateway_agents = gateway_agents
+        self._needs = Needs(config, cluster_gpus())
+        self._reservations = Reservations()
+        self._replicas: dict[Worker, _Replica] = {}
+        self._cleanups: set[ExitStack] = set()  # of those that are starting too
+        self._links: set[asyncio.Task[None]] = set()
+        # One dtype for all, since tensors pass between them. Decode's speed counts most.
+        self._dtype: str = config.dtype
+        self._dtype_known = asyncio.Event()
+        self._dtype_role = max(config.replicas, key=lambda role: "EPD".index(role[-1]))
+
+    def lack(self, replicas: Mapping[Role, int], instead: bool) -> str | None:
+        needs = self._needs.of_all(replicas)
+        return (self._reservations.lack_in_all if instead else self._reservations.lack)(needs)
+
+    async def plan(self, replicas: Mapping[Role, int]) -> None:
+        await self._reservations.plan(self._needs.of_all(replicas))
+
+    async def start(self, worker_id: str, role: Role) -> tuple[Worker, int | None]:
+        need = self._needs.of(role)
+        self._cleanups.add(cleanup := ExitStack())
+        try:
+            actors = await self._create(worker_id, need, cleanup)
+            ranks = await self._load(actors, role)
+        except BaseException:
+            self._clean(cleanup)
+            raise
+        if (capacity := ranks[0].capacity) is None:
+            raise WorkerLost(f"{worker_id} has no rank 0.")
+        info = WorkerInfo(worker_id, role, tuple(rank.info for rank in ranks), capacity.reach)
+        self._introduce(_Replica(worker := RemoteWorker(actors, info), ranks[0].agents, cleanup))
+        facts = [ranks[0].info.device, self._dtype, f"{capacity.kernels} kernels"]
+        facts += [f"{need.ranks} ranks"] * (need.ranks > 1)
+        facts += [f"KV for {capacity.kv_tokens:,} tokens"] if capacity.kv_tokens else []
+        logger.info("%s: %s, tensors by %s.", worker_id, ", ".join(facts), capacity.reach.best)
+        return worker, capacity.kv_tokens
+
+    def stop(self, worker: Worker) -> None:
+        replica = self._replicas.pop(worker)
+        self._clean(replica.cleanup)
+        for peer in self._peers(replica):
+            self._link(peer, {}, list(replica.agents))
+
+    def close(self) -> None:
+        for cleanup in list(self._cleanups):
+            self._clean(cleanup)
+        self._reservations.close()
+
+    def _clean(self, cleanup: ExitStack) -> None:
+        self._cleanups.discard(cleanup)
+        cleanup.close()
+
+    async def _create(self, worker_id: str, need: Need, cleanup: ExitStack) -> list[Any]:
+        bundle, group = await self._reservations.take(need)
+        cleanup.callback(self._reservations.leave, need, bundle)
+        amounts = amounts_of(need.each)
+        actor_class = ray.remote(RankActor).options(
+            num_cpus=amounts.pop("CPU", 0),
+            num_gpus=amounts.pop("GPU", 0),
+            memory=int(amounts.pop("memory", 0)) or None,
+            resources=amounts,
+            max_concurrency=_ACTOR_THREADS,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+        )
+        actors: list[Any] = [
+            actor_class.remote(worker_id, need, index) for index in range(need.ranks)
+        ]
+        for actor in actors:
+            cleanup.callback(ray.kill, actor)
+        return actors
+
+    async def _load(self, actors: list[Any], role: Role) -> list[Started]:
+        try:
+            if self._dtype == "auto" and role == self._dtype_role:
+                self._dtype = await actors[0].fastest_dtype.remote()
+                self._dtype_known.set()
+            elif self._dtype == "auto":
+                await self._dtype_known.wait()
+            settings = self._config, self._dtype, uuid.uuid4().hex
+            return list(await asyncio.gather(*(a.start.remote(*settings) for a in actors)))
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, EpdError):
+                raise error.cause from None
+            raise
+        except ray.exceptions.RayError as error:
+            raise WorkerLost(
+                f"A worker died while it started. Is there enough memory? {error}"
+            ) from None
+
+    def _introduce(self, replica: _Replica) -> None:
+        agents = dict(self._gateway_agents if "E" in replica.worker.info.role else {})
+        for peer in self._peers(replica):
+            self._link(peer, replica.agents, [])
+            agents |= peer.agents
+        self._link(replica, agents, [])
+        self._replicas[replica.worker] = replica
+
+    def _peers(self, replica: _Replica) -> list[_Replica]:
+        """Those of the stage before and after it."""
+        role = replica.worker.info.role
+        return [
+            other
+            for worker, other in self._replicas.items()
+            if role + worker.info.role in "EPD" or worker.info.role + role in "EPD"
+        ]
+
+    def _link(
+        self, replica: _Replica, joined: Mapping[str, bytes], departed: Sequence[str]
+    ) -> None:
+        """No one waits for this: a pull connects by itself if it must."""
+
+        async def link() -> None:
+            with suppress(WorkerLost):
+                await replica.worker.link(joined, departed)
+
+        self._links.add(task := asyncio.create_task(link()))
+        task.add_done_callback(self._links.discard)

@@ -1,0 +1,140 @@
+"""Which replicas share which bundle of a node's resources. No Ray here."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from epd.config import Config, Role
+
+UNIT = 10_000  # Ray counts a resource in ten-thousandths
+
+# A token, which keeps workers off a head node that offers no CPU. They share their host's cores by
+# who is busy, so reserving whole ones would only leave some idle.
+_DEFAULT_CPUS = 0.01
+_SHARED_CPUS = 0.1  # in a GPU's bundle, with room for replicas that join it later
+
+Resources = Counter[str]  # in units
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What each replica of a role takes."""
+
+    role: Role
+    ranks: int
+    each: Resources  # rank
+
+    @property
+    def total(self) -> Resources:
+        return Counter({name: units * self.ranks for name, units in self.each.items()})
+
+    @property
+    def num_gpus(self) -> float:
+        return self.each["GPU"] / UNIT
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        return 0 < self.num_gpus < 1
+
+
+@dataclass(eq=False, slots=True)
+class Bundle:
+    """Resources on one node. Fractions of a GPU go in a bundle of one whole GPU, since separate
+    fractional bundles would promise only a node."""
+
+    size: Resources
+    members: list[Need] = field(default_factory=list)
+
+    @property
+    def free(self) -> Resources:
+        return self.size - total(need.total for need in self.members)
+
+
+class Needs:
+    def __init__(self, config: Config, cluster_gpus: int) -> None:
+        """Roles that name no `num_gpus` share the GPUs that the others leave, evenly."""
+        self._config = config
+        taken, sharing = 0.0, 0
+        for role, count in config.replicas.items():
+            asked, ranks = config.role(role).num_gpus, config.ranks(role)
+            if asked is None and ranks == 1:
+                sharing += count
+            else:
+                taken += count * ranks * (1 if asked is None else asked)
+        left = max(cluster_gpus - math.ceil(taken), 1)
+        self._whole = min(cluster_gpus, 1)
+        self._share = self._whole * (UNIT // math.ceil(max(sharing, 1) / left)) / UNIT
+
+    def of(self, role: Role) -> Need:
+        asked, ranks = self._config.role(role), self._config.ranks(role)
+        gpus = asked.num_gpus
+        if gpus is None and ranks > 1:
+            gpus = self._whole
+        elif gpus is None:
+            gpus = self._share if role in self._config.replicas else self._inherited(role)
+        amounts = {**asked.resources, "GPU": gpus, "CPU": asked.num_cpus or _DEFAULT_CPUS}
+        if asked.memory_bytes and not gpus:
+            amounts["memory"] = asked.memory_bytes
+        return Need(role, ranks, in_units(amounts))
+
+    def _inherited(self, role: Role) -> float:
+        """A role that scaling brings in gets what its stages had, up to one GPU."""
+        had = {
+            stage: self.of(old).num_gpus / len(old)
+            for old in self._config.replicas
+            for stage in old
+        }
+        return min(sum(math.floor(had[stage] * UNIT) for stage in role) / UNIT, 1)
+
+    def of_all(self, replicas: Mapping[Role, int]) -> list[Need]:
+        return [self.of(role) for role, count in replicas.items() for _ in range(count)]
+
+
+def in_units(amounts: Mapping[str, float]) -> Resources:
+    return +Counter({name: round(amount * UNIT) for name, amount in amounts.items()})
+
+
+def amounts_of(resources: Resources) -> dict[str, float]:
+    return {name: units / UNIT for name, units in resources.items()}
+
+
+def total(many: Iterable[Resources]) -> Resources:
+    return sum(many, Counter())
+
+
+def pack(needs: Sequence[Need]) -> list[Bundle]:
+    """New bundles for all of them. The largest fractions are placed first."""
+    bundles = [Bundle(need.total, [need]) for need in needs if not need.shares_a_gpu]
+    shared: list[list[Need]] = []
+    for need in sorted(needs, key=lambda need: -need.num_gpus):
+        if need.shares_a_gpu:
+            fits = (g for g in shared if sum(n.each["GPU"] for n in (*g, need)) <= UNIT)
+            if (group := next(fits, None)) is None:
+                shared.append(group := [])
+            group.append(need)
+    least = in_units({"GPU": 1, "CPU": _SHARED_CPUS})
+    return bundles + [
+        Bundle(total(need.total for need in group) | least, group) for group in shared
+    ]
+
+
+def shortfall(bundles: Sequence[Bundle], nodes: Sequence[Resources]) -> str | None:
+    """What is missing, in words, if the bundles do not fit the nodes."""
+    wanted, offered = total(bundle.size for bundle in bundles), total(nodes)
+    for name in wanted - offered:
+        return f"they need {_words(wanted, name)}, and the cluster has {_words(offered, name)} free"
+    left = list(nodes)
+    for bundle in sorted(bundles, key=lambda bundle: (-len(bundle.size), -bundle.size["GPU"])):
+        if not (fitting := [i for i, node in enumerate(left) if bundle.size <= node]):
+            needs = ", ".join(_words(bundle.size, name) for name in bundle.size)
+            roles = " and ".join(need.role for need in bundle.members)
+            return f"{roles} needs {needs} on one node, and no node has that free"
+        tightest = min(fitting, key=lambda i: (len(left[i]), left[i]["GPU"], left[i]["CPU"]))
+        left[tightest] = left[tightest] - bundle.size
+    return None
+
+
+def _words(resources: Resources, name: str) -> str:
+    amount = resources[name] / UNIT
+    return f"{amount / 2**30:.3g} GiB of memory" if name == "memory" else f"{amount:g} {name}"

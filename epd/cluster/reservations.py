@@ -1,0 +1,129 @@
+"""Bundles, held as Ray placement groups."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray._private import state
+
+from epd.cluster.placement import (
+    Bundle,
+    Need,
+    Resources,
+    amounts_of,
+    in_units,
+    pack,
+    shortfall,
+    total,
+)
+from epd.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_SETTLE_SECONDS = 3  # Ray's view of what is free lags behind
+_PLACEMENT_SECONDS = 10
+
+
+def cluster_gpus() -> int:
+    """The free ones, or else all: a worker must not fall to the CPU because they are busy."""
+    free = ray.available_resources().get("GPU", 0)
+    return int(free) or int(ray.cluster_resources().get("GPU", 0))
+
+
+class Reservations:
+    def __init__(self) -> None:
+        self._groups: dict[Bundle, Any] = {}
+        self._planned: list[tuple[Need, Bundle]] = []  # places that no replica has taken yet
+
+    async def plan(self, needs: Sequence[Need]) -> None:
+        """Make a place for each, or raise ConfigError and make none."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while (lack := self.lack(needs)) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.25)
+        if lack:
+            raise ConfigError(
+                f"The workers do not fit: {lack}. Ask for less in roles, or add nodes."
+            )
+        joining, bundles = self._place(needs)
+        for need, bundle in joining:
+            bundle.members.append(need)
+        for bundle in bundles:
+            self._groups[bundle] = ray.util.placement_group([amounts_of(bundle.size)])
+        self._planned += joining + [(need, bundle) for bundle in bundles for need in bundle.members]
+
+    def lack(self, needs: Sequence[Need]) -> str | None:
+        """What keeps these from being added now."""
+        _, bundles = self._place(needs)
+        lack = shortfall(bundles, list(_free_by_node().values()))
+        return None if lack and _autoscaler_can_supply(bundles) else lack
+
+    def lack_in_all(self, needs: Sequence[Need]) -> str | None:
+        """What would keep them from running even in place of all that run now."""
+        nodes = _free_by_node()
+        for bundle, group in self._groups.items():
+            for node in ray.util.placement_group_table(group)["bundles_to_node_id"].values():
+                if node in nodes:
+                    nodes[node] += bundle.size
+        lack = shortfall(bundles := pack(needs), list(nodes.values()))
+        return None if lack and _autoscaler_can_supply(bundles) else lack
+
+    async def take(self, need: Need) -> tuple[Bundle, Any]:
+        """A planned place, or else a new one. Pass the bundle to `leave` in the end."""
+        if not any(planned == need for planned, _ in self._planned):
+            await self.plan([need])
+        place = next(place for place in self._planned if place[0] == need)
+        self._planned.remove(place)
+        bundle, deadline = place[1], time.monotonic() + _PLACEMENT_SECONDS
+        try:
+            while not await asyncio.to_thread(self._groups[bundle].wait, 0.5):
+                if time.monotonic() < deadline:
+                    continue
+                if not _autoscaler_can_supply([bundle]):
+                    raise ConfigError(
+                        f"No node has {amounts_of(bundle.size)} free for {need.role}."
+                    )
+                logger.info("%s waits for Ray's autoscaler to add a node.", need.role)
+                deadline += 60
+        except BaseException:
+            self.leave(need, bundle)
+            raise
+        return bundle, self._groups[bundle]
+
+    def leave(self, need: Need, bundle: Bundle) -> None:
+        bundle.members.remove(need)
+        if not bundle.members and bundle in self._groups:
+            ray.util.remove_placement_group(self._groups.pop(bundle))
+
+    def close(self) -> None:
+        while self._groups:
+            ray.util.remove_placement_group(self._groups.popitem()[1])
+
+    def _place(self, needs: Sequence[Need]) -> tuple[list[tuple[Need, Bundle]], list[Bundle]]:
+        """Those that can join a GPU that we hold, and new bundles for the rest."""
+        free = {bundle: bundle.free for bundle in self._groups}
+        joining, rest = [], []
+        for need in needs:
+            bundle = next((bundle for bundle, left in free.items() if need.total <= left), None)
+            if bundle and need.shares_a_gpu:
+                free[bundle] -= need.total
+                joining.append((need, bundle))
+            else:
+                rest.append(need)
+        return joining, pack(rest)
+
+
+def _free_by_node() -> dict[str, Resources]:
+    nodes: Mapping[str, Mapping[str, float]] = state.available_resources_per_node()
+    return {
+        node: in_units({name: n for name, n in free.items() if "_group_" not in name})
+        for node, free in nodes.items()
+    }
+
+
+def _autoscaler_can_supply(bundles: Sequence[Bundle]) -> bool:
+    most = state.state.get_max_resources_from_cluster_config() or {}
+    wanted = amounts_of(total(bundle.size for bundle in bundles))
+    return bool(most) and all(amount <= most.get(name, 0) for name, amount in wanted.items())

@@ -1,0 +1,146 @@
+"""Join a Ray cluster, or embed one that keeps to this machine."""
+
+import logging
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from unittest import mock
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+
+from epd.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 5
+
+# Ray's processes inherit these, and so do the workers.
+_LOCAL_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback alone
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "UCX_NET_DEVICES": "lo",  # NIXL otherwise listens on every interface
+}
+
+
+@dataclass(slots=True)
+class _Runtime:
+    """Ray is one for the process, so the last deployment to end stops it."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    stack: ExitStack = field(default_factory=ExitStack)
+    users: int = 0
+    embedded: bool = False
+
+
+_runtime = _Runtime()
+
+
+@contextmanager
+def ray_runtime(
+    address: str | None, dashboard: bool
+) -> Iterator[Callable[[], AbstractContextManager[object]]]:
+    """A program that has started Ray itself keeps it. In a Ray job, RAY_ADDRESS is set.
+
+    It yields a context in which this process has the network settings of the workers.
+    """
+    try:
+        with _runtime.lock:
+            _runtime.users += 1
+            if not ray.is_initialized():
+                _start(address or os.environ.get("RAY_ADDRESS"), dashboard)
+        yield partial(mock.patch.dict, os.environ, _LOCAL_ONLY if _runtime.embedded else {})
+    finally:
+        with _runtime.lock:
+            _runtime.users -= 1
+            if not _runtime.users:
+                _runtime.embedded = False
+                _runtime.stack.close()
+
+
+def _start(address: str | None, dashboard: bool) -> None:
+    if address:
+        _runtime.stack.callback(ray.shutdown)
+        return _join(address)
+    _runtime.embedded = True
+    processes: set[psutil.Process] = set()
+    _runtime.stack.callback(_shut_down, processes)
+    earlier = set(psutil.Process().children())
+    try:
+        _embed(dashboard)
+    finally:
+        processes |= set(psutil.Process().children()) - earlier
+    return _reap_if_killed([child for process in processes for child in process.children()])
+
+
+def _reap_if_killed(processes: list[psutil.Process]) -> None:
+    """Ray's agents would outlive a SIGKILL of this process, so a shell waits for it to end."""
+    agents = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            agents += [str(process.pid)] * ("agent" in " ".join(process.cmdline()[:3]).lower())
+    command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null', "reaper", *agents]
+    reaper = _runtime.stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+    _runtime.stack.callback(reaper.kill)
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray ends the processes that it started, but not theirs: its agents can linger."""
+    family = list(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    ray.shutdown(wait_for_processes=True)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _join(address: str) -> None:
+    try:
+        url = urlsplit(f"//{address}")
+        if "://" not in address and url.port:  # Ray itself would keep trying for many minutes
+            socket.create_connection((url.hostname, url.port), timeout=5).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(
+            f"No Ray cluster could be joined at {address} ({error}). Check the address, or leave "
+            "it out to embed one."
+        ) from error
+
+
+def _embed(dashboard: bool) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY))
+        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        if not dashboard:
+            # Told to have no dashboard, Ray still starts its process, which then asks the cloud
+            # providers' metadata addresses who hosts it. No option turns that off.
+            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        try:
+            context = ray.init("local", include_dashboard=dashboard, logging_level=logging.ERROR)
+        except ImportError as error:
+            raise ConfigError('Ray\'s dashboard needs: pip install "ray[default]"') from error
+    if dashboard:
+        logger.info("Ray's dashboard is at http://%s", context.dashboard_url)
+
+
+def own_address() -> str:
+    """By which the cluster's other nodes know this one."""
+    return str(ray.util.get_node_ip_address())

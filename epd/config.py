@@ -1,0 +1,215 @@
+"""The settings of a deployment."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    IPvAnyNetwork,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from epd.params.media import MediaOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+Role = Literal["E", "P", "D", "EP", "PD", "EPD"]
+
+_GROUP = re.compile(r"([1-9][0-9]{0,3})(EPD|EP|PD|E|P|D)")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*([0-9.]+)([kKmM])\s*", value)):
+        return round(float(match[1]) * _MULTIPLES[match[2]])
+    return value
+
+
+def _size(value: Any) -> Any:
+    """Kubernetes writes 4Gi."""
+    if isinstance(value, str):
+        return f"{value}B" if value.lower().endswith("i") else value
+    return _count(value)
+
+
+def _listed(value: Any) -> Any:
+    """One string stands for a list: of one, of what its commas part, or in JSON."""
+    items = [value] if isinstance(value, str) else value
+    if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+        lists = [
+            json.loads(i) if re.match(r'\s*\[\s*"', i) else i.replace(",", " ").split()
+            for i in items
+        ]
+        return [str(word).rstrip("/") for words in lists for word in words]
+    return value
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPE_ALIASES.get(name := _lower(value), name) if isinstance(value, str) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+Bytes = Annotated[ByteSize, BeforeValidator(_size), Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+def parse_topology(topology: str) -> dict[Role, int]:
+    """How many replicas each role has: `2E1PD` is {"E": 2, "PD": 1}. Stages may be missing."""
+    groups = _GROUP.findall(topology)
+    stages = Counter("".join(role for _, role in groups))
+    if "".join(count + role for count, role in groups) != topology or set(stages.values()) != {1}:
+        raise ValueError(not_a_topology(topology))
+    return {role: int(count) for count, role in groups}
+
+
+def not_a_topology(text: str) -> str:
+    return (
+        f"{text!r:.40} is not a topology. Give a count for each role, and name E, P and D once "
+        "each, as in 1E1P1D, 2E1P2D, 1E1PD, 1EP1D or 1EPD"
+    )
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class RoleConfig(_Section):
+    """What each rank of a role gets."""
+
+    num_gpus: Annotated[float, Field(ge=0, le=1)] | None = None
+    num_cpus: Annotated[float, Field(gt=0)] | None = None
+    memory_bytes: Bytes | None = None
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    tensor_parallel_size: Count | None = None
+
+
+class ItemLimits(_Section):
+    image: Annotated[int, Field(ge=0)] = 128
+    video: Annotated[int, Field(ge=0)] = 8
+
+
+class Config(_Section):
+    """docs/configuration.md explains each key. None stands for a default that depends on more."""
+
+    model: str = DEFAULT_MODEL
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype)] = (
+        "auto"
+    )
+    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+
+    topology: str = "1E1P1D"
+    roles: dict[Role, RoleConfig] = {}
+    tensor_parallel_size: Count = 1
+    address: str | None = None
+    ray_dashboard: bool = False
+    network_interface: str | None = None
+    heartbeat_seconds: Seconds = 15.0
+    recovery_seconds: Seconds = 600.0
+    drain_seconds: Annotated[float, Field(ge=0)] = 30.0
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    allowed_origins: Names = ()
+    max_body_bytes: Bytes = ByteSize(128 << 20)
+    max_queued_requests: Count = 1024
+    metrics_prefix: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*:?$")] = "epd:"
+
+    max_num_seqs: Count = 64
+    max_num_batched_tokens: Count | None = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    kv_cache_bytes: Bytes | None = None
+    encoder_cache_bytes: Bytes | None = None
+
+    transport: Annotated[Literal["auto", "nixl", "shm", "inline"], BeforeValidator(_lower)] = "auto"
+    pixel_ring_bytes: Bytes = ByteSize(256 << 20)
+    lease_seconds: Seconds = 30.0
+    handle_seconds: Seconds = 600.0
+
+    mm_processor_kwargs: MediaOptions = MediaOptions()
+    reduced_jpeg_decoding: bool = False
+    limit_mm_per_prompt: ItemLimits = ItemLimits()
+    max_image_bytes: Bytes = ByteSize(128 << 20)
+    max_video_bytes: Bytes = ByteSize(4 << 30)
+    max_image_pixels: Count = 200_000_000
+    max_video_frames: Count = 768
+    max_decoded_bytes: Bytes = ByteSize(2 << 30)
+    media_fetch_seconds: Seconds = 120.0
+    media_decode_seconds: Seconds = 300.0
+    allowed_local_media_path: Path | None = None
+    allowed_media_domains: Names = ()
+    allowed_media_networks: Annotated[tuple[IPvAnyNetwork, ...], BeforeValidator(_listed)] = ()
+
+    @field_validator("topology")
+    @classmethod
+    def _normalise_topology(cls, topology: str) -> str:
+        parse_topology(topology := "".join(topology.split()).upper())
+        return topology
+
+    @field_validator("api_key")
+    @classmethod
+    def _is_no_placeholder(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and re.fullmatch(r"\$\{\w+\}", key.get_secret_value()):
+            raise ValueError("variables are not expanded here; set EPD_API_KEY instead")
+        return key
+
+    @field_validator("roles", mode="before")
+    @classmethod
+    def _normalise_roles(cls, roles: Any) -> Any:
+        if not isinstance(roles, dict):
+            return roles
+        return {str(role).upper(): settings or {} for role, settings in roles.items()}
+
+    @field_validator("allowed_local_media_path")
+    @classmethod
+    def _resolve_folder(cls, folder: Path | None) -> Path | None:
+        if folder and not (folder := folder.expanduser().resolve()).is_dir():
+            raise ValueError(f"{folder} is not a folder")
+        return folder
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if unused := self.roles.keys() - self.replicas.keys():
+            raise ValueError(f"roles names {min(unused)}, which {self.topology} does not have")
+        if (self.role("E").tensor_parallel_size or 1) > 1:
+            raise ValueError("an encoder has no tensor_parallel_size; add replicas instead")
+        for role in self.replicas:
+            if self.ranks(role) > 1 and 0 < (self.role(role).num_gpus or 0) < 1:
+                raise ValueError(
+                    f"{role} has a fraction of a GPU, and tensor parallelism needs whole ones"
+                )
+        return self
+
+    @property
+    def replicas(self) -> dict[Role, int]:
+        return parse_topology(self.topology)
+
+    def role(self, role: Role) -> RoleConfig:
+        return self.roles.get(role, RoleConfig())
+
+    def ranks(self, role: Role) -> int:
+        """Of each replica."""
+        return self.role(role).tensor_parallel_size or (
+            1 if role == "E" else self.tensor_parallel_size
+        )

@@ -1,0 +1,130 @@
+"""Settings from a YAML file, flags or keyword arguments, and errors that locate a fault."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from epd.config import Config, ItemLimits, RoleConfig, not_a_topology
+from epd.errors import ConfigError
+from epd.params.media import Edges, MediaOptions
+
+_Key = tuple[str, ...]
+
+_TEXT_KEYS = ("api_key", "model", "served_model_name")  # 1.10 is not the number 1.1 in these
+# Indentation and the space after a key, where YAML takes neither a tab nor a no-break space.
+_LAYOUT = re.compile(r"^[ \t\xa0]*([\w-]+:[ \t\xa0]*)?|[ \t\xa0]+(?=\r?$)", re.MULTILINE)
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "roles": RoleConfig,
+    "limit_mm_per_prompt": ItemLimits,
+    "mm_processor_kwargs": MediaOptions,
+    "size": Edges,
+}
+
+
+def load_config(path: Path | None = None, **flags: Any) -> Config:
+    """For a command, which needs every stage. Flags override the file; None was not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    config = make_config(path, given, lambda key: f"--{key.replace('_', '-')}")
+    if len("".join(config.replicas)) < len("EPD"):
+        where = "--topology" if "topology" in given else f"{path}: topology"
+        raise ConfigError(f"{where}: {not_a_topology(config.topology)}.")
+    return config
+
+
+def make_config(path: Path | None, given: Mapping[str, Any], spell: Callable[[str], str]) -> Config:
+    """`spell` gives the name under which a key of `given` was written."""
+    lines: dict[_Key, int] = {}
+    values = (_read(path, lines) if path else {}) | dict(given)
+    for name in values.keys() & _SECTIONS.keys():
+        if isinstance(values[name], str):
+            values[name] = _inline_section(
+                values[name], spell(name) if name in given else f"{path}: {name}"
+            )
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = tuple(map(str, fault["loc"]))
+        cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            cause = f"unknown key; the nearest known one is {_nearest(key)}"
+        if key and key[0] in given:
+            where = [".".join([spell(key[0]), *key[1:]])]
+        else:
+            known = (lines.get(_folded(key[:depth])) for depth in range(len(key), 0, -1))
+            line = next((f", line {number}" for number in known if number), "")
+            where = [f"{path}{line}" if path else "", ".".join(key)]
+        raise ConfigError(": ".join([*filter(None, where), f"{cause}."])) from None
+
+
+def _nearest(key: _Key) -> str:
+    section = next((_SECTIONS[name] for name in reversed(key[:-1]) if name in _SECTIONS), Config)
+    return difflib.get_close_matches(key[-1], section.model_fields, n=1, cutoff=0)[0]
+
+
+def _folded(key: _Key) -> _Key:
+    return tuple(name.lower() for name in key)
+
+
+def _inline_section(text: str, name: str) -> Any:
+    """JSON, or vLLM's older `image=4,video=1`."""
+    try:
+        if "=" in text and "{" not in text:
+            return dict(pair.split("=") for pair in "".join(text.split()).split(","))
+        return json.loads(text)
+    except ValueError:
+        raise ConfigError(f'{name}: write it as JSON, such as {{"key": 1}}.') from None
+
+
+def _read(path: Path, lines: dict[_Key, int]) -> dict[str, Any]:
+    """Also fills `lines` with the line of each key."""
+    try:
+        data = path.read_bytes()
+        wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        # A comment in a Windows code page should not make the file unreadable.
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        loader = yaml.SafeLoader(
+            _LAYOUT.sub(lambda run: run[0].expandtabs(2).replace("\xa0", " "), text)
+        )
+        root = loader.get_single_node()
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise ConfigError(f"{path} must hold `key: value` lines.")
+        return _section(loader, root, (), lines, path) if root else {}
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        cause = getattr(error, "problem", None) or error
+        raise ConfigError(
+            f"{path}{line} is not valid YAML: {cause}. Values with : or * need quotes."
+        ) from None
+
+
+def _section(
+    loader: yaml.SafeLoader, node: yaml.MappingNode, above: _Key, lines: dict[_Key, int], path: Path
+) -> dict[str, Any]:
+    """A key without a value is left out, and so has its default."""
+    own = {id(name) for name, _ in node.value}
+    loader.flatten_mapping(node)
+    values: dict[str, Any] = {}
+    for name, value in node.value:
+        key = str(name.value).strip()
+        if above[-1:] != ("resources",):  # those names are the cluster's own
+            key = key.lower().lstrip("-").replace("-", "_")
+        where, line = _folded((*above, key)), name.start_mark.line + 1
+        if id(name) in own:
+            if where in lines:
+                raise ConfigError(f"{path}, line {line}: {key} is also on line {lines[where]}.")
+            lines[where] = line
+        if isinstance(value, yaml.MappingNode):
+            values[key] = _section(loader, value, (*above, key), lines, path)
+        elif (plain := loader.construct_object(value, deep=True)) is not None:
+            values[key] = value.value if key in _TEXT_KEYS and value.id == "scalar" else plain
+    return values

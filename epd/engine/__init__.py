@@ -1,0 +1,1 @@
+"""Paged KV, continuous batching and sampling, for one worker."""

@@ -1,0 +1,146 @@
+"""Which tokens of which sequences run in the next step. No tensors here."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from epd.engine.blocks import BlockPool
+from epd.engine.sequence import Sequence, blocks_for
+from epd.params.prompt import BLOCK_SIZE
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Tokens of a sequence to compute. It holds its blocks itself, so an abort frees none early."""
+
+    sequence: Sequence
+    start: int
+    length: int
+    blocks: list[int]
+    samples: bool  # whether it reaches the last token, and so yields a new one
+    original: int | None = None  # a block to copy over its last one first, and held like them
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: list[Chunk] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """A sequence waits, is admitted with blocks for all its tokens, and runs once `runnable`."""
+
+    def __init__(self, pool: BlockPool, max_sequences: int, max_step_tokens: int) -> None:
+        self.pool = pool
+        self._max_sequences = max_sequences
+        self._max_step_tokens = max_step_tokens
+        self._waiting: list[Sequence] = []  # both in order of rank
+        self._admitted: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self._waiting, sequence, key=_RANK)
+
+    def branch(self, sequence: Sequence) -> list[Sequence]:
+        """A sequence for each of its choices, itself first. They share what is computed."""
+        first, *others = sequence.choices
+        sequence.choices = (first,)
+        branches = [sequence.branch(choice) for choice in others]
+        for branch in branches:
+            self.pool.hold(branch.blocks)
+            insort(self._admitted, branch, key=_RANK)
+        return [sequence, *branches]
+
+    def remove(self, sequence: Sequence) -> None:
+        for queue in (self._waiting, self._admitted):
+            if sequence in queue:
+                queue.remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.runnable = False
+
+    def admit(self) -> list[Sequence]:
+        """Give blocks to waiting sequences, in order, and return those that got them."""
+        admitted = []
+        while self._waiting and len(self._admitted) < self._max_sequences:
+            sequence = self._waiting[0]
+            hits = self._cached_blocks(sequence)
+            fresh = sequence.blocks_wanted - len(hits)
+            # A block of headroom for each that may grow, or the newcomer is preempted at once.
+            if fresh + self.pool.unheld(hits) + len(self._admitted) > self.pool.available:
+                break
+            self.pool.hold(hits)
+            sequence.blocks = hits + self.pool.allocate(fresh)
+            sequence.computed = sequence.cached = len(hits) * BLOCK_SIZE
+            insort(self._admitted, self._waiting.pop(0), key=_RANK)
+            admitted.append(sequence)
+        return admitted
+
+    def schedule(self) -> Step:
+        """Every decoding sequence gets its token; prompts share what is left of the budget."""
+        step = Step()
+        for sequence in list(self._admitted):
+            if sequence.runnable:
+                self._grow(sequence, step.preempted)
+        budget = self._max_step_tokens
+        runnable = [sequence for sequence in self._admitted if sequence.runnable]
+        for sequence in sorted(runnable, key=lambda sequence: sequence.pending > 1):
+            if not budget:
+                break
+            self._adopt_cached_blocks(sequence)
+            step.chunks.append(self._chunk(sequence, min(sequence.pending, budget)))
+            budget -= step.chunks[-1].length
+        return step
+
+    def finish(self, chunk: Chunk, computed: bool = True) -> None:
+        """Call this once for every scheduled chunk."""
+        if computed and chunk.sequence.runnable:
+            self.mark_computed(chunk.sequence, chunk.end)
+        self.pool.release(chunk.blocks + ([] if chunk.original is None else [chunk.original]))
+
+    def mark_computed(self, sequence: Sequence, tokens: int) -> None:
+        first = sequence.computed // BLOCK_SIZE
+        for index, key in enumerate(sequence.keys(first, tokens // BLOCK_SIZE), first):
+            self.pool.publish(sequence.blocks[index], key)
+        sequence.computed = tokens
+
+    def _chunk(self, sequence: Sequence, length: int) -> Chunk:
+        original = None
+        if sequence.borrowed_tail:  # `_grow` has put a block of its own behind it
+            original, sequence.borrowed_tail = sequence.blocks.pop(-2), False
+        blocks = sequence.blocks[: blocks_for(sequence.computed + length)]
+        self.pool.hold(blocks)
+        return Chunk(
+            sequence, sequence.computed, length, blocks, length == sequence.pending, original
+        )
+
+    def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> None:
+        wanted = blocks_for(len(sequence.tokens)) + sequence.borrowed_tail
+        while sequence.runnable and len(sequence.blocks) < wanted:
+            if self.pool.available:
+                sequence.blocks += self.pool.allocate(1)
+            else:
+                preempted.append(next(s for s in reversed(self._admitted) if not s.pinned))
+                self.remove(preempted[-1])
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        # The last token always runs, since the next one comes from its logits.
+        last = (len(sequence.tokens) - 1) // BLOCK_SIZE
+        return self.pool.match(sequence.keys(sequence.computed // BLOCK_SIZE, last))
+
+    def _adopt_cached_blocks(self, sequence: Sequence) -> None:
+        """Prompts that arrive together share a prefix that none could find when admitted."""
+        if sequence.pending <= BLOCK_SIZE or not (hits := self._cached_blocks(sequence)):
+            return
+        first = sequence.computed // BLOCK_SIZE
+        last = first + len(hits)
+        self.pool.hold(hits)
+        self.pool.release(sequence.blocks[first:last])
+        sequence.blocks[first:last] = hits
+        sequence.cached += last * BLOCK_SIZE - sequence.computed
+        sequence.computed = last * BLOCK_SIZE

@@ -1,0 +1,69 @@
+"""From the model's logits to the scores that a token is drawn from, for a whole batch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epd.params.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    sampling: Sampling
+    choice: int = 0
+    prompt: Sequence[int] = ()
+    output: Sequence[int] = ()  # the answer so far
+    allowed: bytes | None = None  # by its grammar: a bit for each token
+
+
+def adjust(logits: Tensor, draws: Sequence[Draw]) -> None:
+    """In place, and in vLLM's order: grammar, bias, `min_tokens`, then the penalties."""
+    rows = list(enumerate(draws))
+    if guided := [row for row, draw in rows if draw.allowed]:
+        bits = np.stack([np.frombuffer(draws[row].allowed or b"", np.uint8) for row in guided])
+        allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
+        barred = torch.from_numpy(allowed == 0).to(logits.device)
+        logits[guided] = logits[guided].masked_fill_(barred, -torch.inf)
+    if cells := _cells(logits, ((row, draw.sampling.logit_bias) for row, draw in rows)):
+        logits[cells] += logits.new_tensor(
+            [b for d in draws for b in d.sampling.logit_bias.values()]
+        )
+    early = [(r, d.sampling.end_tokens) for r, d in rows if len(d.output) < d.sampling.min_tokens]
+    if cells := _cells(logits, early):
+        logits[cells] -= 1e20  # finite, so that a grammar that allows nothing else can end
+    _penalise(logits, draws)
+
+
+def _penalise(logits: Tensor, draws: Sequence[Draw]) -> None:
+    def setting(name: str, rows: Tensor) -> Tensor:
+        return logits.new_tensor([getattr(draw.sampling, name) for draw in draws])[rows]
+
+    rows = list(enumerate(draws))
+    seen = [(r, {*d.prompt, *d.output}) for r, d in rows if d.sampling.repetition_penalty != 1]
+    if cells := _cells(logits, seen):
+        scores, penalty = logits[cells], setting("repetition_penalty", cells[0])
+        logits[cells] = torch.where(scores > 0, scores / penalty, scores * penalty)
+    counted = [
+        (row, draw.output)
+        for row, draw in rows
+        if draw.sampling.presence_penalty or draw.sampling.frequency_penalty
+    ]
+    if cells := _cells(logits, counted):
+        flat, counts = (cells[0] * logits.shape[1] + cells[1]).unique(return_counts=True)
+        cells = flat // logits.shape[1], flat % logits.shape[1]
+        logits[cells] -= setting("frequency_penalty", cells[0]) * counts
+        logits[cells] -= setting("presence_penalty", cells[0])
+
+
+def _cells(
+    logits: Tensor, tokens_by_row: Iterable[tuple[int, Iterable[int]]]
+) -> tuple[Tensor, Tensor] | None:
+    pairs = [(row, np.fromiter(tokens, np.int64)) for row, tokens in tokens_by_row if tokens]
+    if not pairs:
+        return None
+    rows = np.repeat([row for row, _ in pairs], [len(tokens) for _, tokens in pairs])
+    columns = np.concatenate([tokens for _, tokens in pairs])
+    return torch.from_numpy(rows).to(logits.device), torch.from_numpy(columns).to(logits.device)

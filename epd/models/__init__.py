@@ -1,0 +1,1 @@
+"""Checkpoints, one folder a model family, and the decoder that they share."""

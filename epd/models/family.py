@@ -1,0 +1,80 @@
+"""What a model family provides. All but its vision tower works without torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from epd.errors import RequestError
+from epd.models.checkpoint import Checkpoint
+from epd.models.decoder_config import DecoderConfig
+from epd.models.recipe import Box, Clip, Recipe, Size
+from epd.params.media import MediaOptions
+from epd.params.prompt import Grid, Modality
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from epd.kernels.reference import Kernels
+    from epd.models.weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class ItemPlan:
+    """Everything about an image or clip that follows from its header."""
+
+    recipe: Recipe
+    grid: Grid  # with MRoPE, in tokens
+    part_tokens: tuple[int, ...]
+    text: str  # replaces the template's slot: markers, and a placeholder for each token
+    time_step: float = 1.0  # with MRoPE, how far apart the grid's frames lie
+
+
+@dataclass(frozen=True, slots=True)
+class PartPixels:
+    pixels: "Tensor"  # uint8, [tile, height, width, 3]
+    keep: Box | None = None
+
+
+class VisionTower(Protocol):
+    def __call__(self, parts: Sequence[PartPixels]) -> Sequence["Tensor"]:
+        """Each part's embeddings, [token, embedding_width]."""
+
+
+class Family(ABC):
+    """A checkpoint, as its architecture reads it. The constructor refuses what epd lacks."""
+
+    placeholders: ClassVar[tuple[str, ...]]  # the tokens that embeddings replace
+    slots: ClassVar[Mapping[str, Modality]]  # what a chat template prints for an item
+    video_part: ClassVar[Mapping[str, str]] = {"type": "video"}  # what makes it print a video's
+    options: ClassVar[tuple[str, ...]]  # the media options that mean something here
+    renames: ClassVar[Mapping[str, str]] = {}  # starts of weights' names, and those that epd uses
+    default_fps: float = 2.0
+    decoder: DecoderConfig
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = checkpoint.settings("config.json")
+        self.config.require("quantization_config")
+
+    def check_options(self, options: MediaOptions) -> None:
+        if unknown := options.given.keys() - self.options:
+            raise RequestError(
+                f"mm_processor_kwargs: {self.checkpoint.name} has no use for {min(unknown)}. It "
+                f"takes {', '.join(self.options)}.",
+                "mm_processor_kwargs",
+            )
+
+    @abstractmethod
+    def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan: ...
+
+    def plan_video(self, clip: Clip, frames: Sequence[int], options: MediaOptions) -> ItemPlan:
+        """`frames` are those that `sample_frames` chose."""
+        raise NotImplementedError
+
+    def sample_frames(self, clip: Clip, options: MediaOptions) -> Sequence[int]:
+        """A family whose `slots` have a video provides this and `plan_video`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower: ...

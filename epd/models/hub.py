@@ -1,0 +1,56 @@
+"""Find a checkpoint: in a folder, in the hub's cache, or on the hub."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from epd.errors import ModelError
+from epd.models.checkpoint import Checkpoint
+from epd.models.family import Family
+from epd.models.registry import family_class
+
+
+def open_model(model: str) -> Family:
+    """The model with all its files present and readable. A cached one needs no network."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return _open(Checkpoint(model, folder.resolve()))
+    try:
+        if model.startswith((".", "~")):
+            raise HFValidationError(model)
+        config = try_to_load_from_cache(model, "config.json")
+    except HFValidationError:
+        raise ModelError(f"{model} is neither a folder nor a name on the hub.") from None
+    if isinstance(config, str):
+        with suppress(ModelError):  # perhaps an interrupted download
+            return _open(Checkpoint(model, Path(config).parent))
+
+    # The weights come last: a model that we cannot run costs no gigabytes, and a cache that has
+    # the weights has the rest.
+    checkpoint = Checkpoint(model, _download(model, ["*.json", "*.jinja"]))
+    family_class(checkpoint)(checkpoint)
+    _download(model, checkpoint.weight_filenames())
+    return _open(checkpoint)
+
+
+def _open(checkpoint: Checkpoint) -> Family:
+    family = family_class(checkpoint)(checkpoint)
+    checkpoint.chat_template()
+    checkpoint.tokenizer()
+    if not checkpoint.weight_files:
+        raise ModelError(f"{checkpoint.name} has no tensors in its weight files.")
+    return family
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the hub's errors and its HTTP client's share no other base
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(
+            f"{model} is not a folder, and the hub did not give it ({cause:.100}). Check the name "
+            "and the network; a gated model needs HF_TOKEN."
+        ) from error

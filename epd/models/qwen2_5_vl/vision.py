@@ -1,0 +1,52 @@
+"""Qwen2.5-VL's tower: most layers attend only within square windows."""
+
+import torch
+from torch import Tensor
+
+from epd.kernels.reference import Linear
+from epd.models.qwen2_vl.vision import EPS, Shape, Tower
+from epd.models.vit import Norm
+from epd.models.weights import Weights
+
+
+class WindowTower(Tower):
+    width_key = "hidden_size"
+
+    def encode(self, x: Tensor, shapes: list[Shape]) -> Tensor:
+        group, windows = self.merge**2, self._windows(shapes)
+        tokens = torch.cat(windows)
+        patches = (tokens[:, None] * group + torch.arange(group)).flatten()
+        rotation = self.rotation(self.places(shapes)[patches])
+        in_parts = [rows * columns for rows, columns in shapes]
+        in_windows = [len(window) * group for window in windows]
+        x = x[patches.to(x.device)]
+        for index, block in enumerate(self.blocks):
+            whole = index in self.config["fullatt_block_indexes"]
+            x = block(x, in_parts if whole else in_windows, rotation)
+        return self.merger(x)[tokens.argsort().to(x.device)]
+
+    def norm(self, weights: Weights, name: str) -> Norm:
+        gain = self.kernels.place(weights.read(f"{name}.weight", self.width))
+        return lambda x: self.kernels.rms_norm(x, gain, EPS)
+
+    def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
+        inner = self.config["intermediate_size"]
+        gate, gate_bias = weights.affine("gate_proj", inner, self.width)
+        up, up_bias = weights.affine("up_proj", inner, self.width)
+        return (
+            self.kernels.gated_linear(gate, up, torch.cat([gate_bias, up_bias])),
+            self.kernels.linear(*weights.affine("down_proj", self.width, inner)),
+        )
+
+    def _windows(self, shapes: list[Shape]) -> list[Tensor]:
+        """Each window's tokens. Within a part, equal sizes are together, and so run as a batch."""
+        side = self.config["window_size"] // self.merge // self.patch
+        windows: list[Tensor] = []
+        first = 0
+        for shape in shapes:
+            rows, columns = (patches // self.merge for patches in shape)
+            grid = torch.arange(first, first + rows * columns).view(rows, columns)
+            cut = [window.flatten() for band in grid.split(side) for window in band.split(side, 1)]
+            windows += sorted(cut, key=len)
+            first += rows * columns
+        return windows

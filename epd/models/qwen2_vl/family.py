@@ -1,0 +1,164 @@
+"""Qwen2-VL's settings, grids and token layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from epd.errors import ModelError
+from epd.models.checkpoint import Checkpoint, Settings
+from epd.models.decoder_config import DecoderConfig, Mrope
+from epd.models.family import Family, ItemPlan, VisionTower
+from epd.models.qwen2_vl.sizes import Budget
+from epd.models.recipe import (
+    CLIP_STATISTICS,
+    Clip,
+    Normalisation,
+    Part,
+    Recipe,
+    Resample,
+    Size,
+    Tile,
+    width_first,
+)
+from epd.params.media import MediaOptions
+from epd.params.prompt import Modality
+
+if TYPE_CHECKING:
+    from epd.kernels.reference import Kernels
+    from epd.models.weights import Weights
+
+IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
+
+_LOW_DETAIL_PIXELS = 512 * 512
+_TEXT_DEFAULTS = {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "use_sliding_window": False,
+}
+
+
+class Qwen2Vl(Family):
+    placeholders = (IMAGE_PAD, VIDEO_PAD)
+    slots: ClassVar[Mapping[str, Modality]] = {IMAGE_PAD: "image", VIDEO_PAD: "video"}
+    options = ("min_pixels", "max_pixels", "size", "do_resize", "fps", "num_frames")
+    renames: ClassVar[Mapping[str, str]] = {
+        "visual.": "model.visual.",
+        "model.embed_tokens.": "model.language_model.embed_tokens.",
+        "model.layers.": "model.language_model.layers.",
+        "model.norm.": "model.language_model.norm.",
+    }
+    vision_defaults: ClassVar[Mapping[str, Any]] = {
+        "depth": 32,
+        "embed_dim": 1280,
+        "hidden_act": "quick_gelu",
+        "mlp_ratio": 4,
+        "num_heads": 16,
+        "patch_size": 14,
+    }
+    video_budget = Budget(128 * 28 * 28, 768 * 28 * 28)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.vision = self._read_vision()
+        self.decoder = self._read_decoder()
+        self.unit: int = self.vision["patch_size"] * self.vision["spatial_merge_size"]
+        self.frames_a_part: int = self.vision["temporal_patch_size"]
+        self.images = self._read_processor(checkpoint.image_processor())
+        self.videos = self._read_processor(checkpoint.video_processor())
+        self.videos.require("cap_pixels_per_frame", False)
+        self.default_fps = self.videos.get("fps", 2)
+        self.normalisation = Normalisation.of(self.images)
+        if Normalisation.of(self.videos.with_defaults(**self.images)) != self.normalisation:
+            raise ModelError(
+                f"{self.videos.source} has another image_mean or image_std than images."
+            )
+
+    def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan:
+        budget = Budget.of(self.images, Budget(56 * 56, 1280 * 28 * 28)).under(options)
+        if low_detail:
+            budget = Budget(*(min(n, _LOW_DETAIL_PIXELS) for n in (budget.least, budget.most)))
+        if (self.images | options.given)["do_resize"] or low_detail:
+            tile = Tile((fitted := budget.fit(size, self.unit),), fitted)
+        else:
+            tile = self._padded(size)
+        return self._plan([Part((tile,))], self.images, IMAGE_PAD)
+
+    def sample_frames(self, clip: Clip, options: MediaOptions) -> Sequence[int]:
+        """Evenly spaced from the first on, in whole groups."""
+        total, group = len(clip.times), self.frames_a_part
+        count = self._frames_wanted(clip, options)
+        if options.num_frames and not options.fps:
+            count = round(options.num_frames / group) * group
+        count = max(min(count, total) // group * group, min(group, total))
+        return [index * total // count for index in range(count)]
+
+    def plan_video(self, clip: Clip, frames: Sequence[int], options: MediaOptions) -> ItemPlan:
+        """A part is a group of frames. The last frame fills up the last group."""
+        group = self.frames_a_part
+        frames = [*frames, *[frames[-1]] * (-len(frames) % group)]
+        if (self.videos | options.given)["do_resize"]:
+            budget = Budget.of(self.videos, self.video_budget).under(options)
+            fitted = self._fit_frames(budget, clip.size, len(frames))
+            tile = Tile(width_first(clip.size, fitted), fitted)
+        else:
+            tile = self._padded(clip.size)
+        tiles = tuple(replace(tile, frame=frame) for frame in frames)
+        parts = [Part(tiles[at : at + group]) for at in range(0, len(tiles), group)]
+        return self._plan(parts, self.videos, VIDEO_PAD)
+
+    def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
+        from epd.models.qwen2_vl.vision import Tower
+
+        return Tower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
+
+    def _read_vision(self) -> Settings:
+        vision = self.config.section("vision_config").with_defaults(
+            spatial_merge_size=2, temporal_patch_size=2, rope_parameters={}, **self.vision_defaults
+        )
+        vision.require("hidden_act", self.vision_defaults["hidden_act"])
+        for channels in ("in_channels", "in_chans"):
+            vision.require(channels, 3)
+        vision.section("rope_parameters").require("rope_type", "axial", "default")
+        return vision
+
+    def _read_decoder(self) -> DecoderConfig:
+        decoder = DecoderConfig.of(self.config, _TEXT_DEFAULTS, Mrope((16, 24, 24)))
+        return replace(decoder, qkv_bias=True)
+
+    def _read_processor(self, processor: Settings) -> Settings:
+        processor.require("patch_size", self.vision["patch_size"])
+        processor.require("merge_size", self.vision["spatial_merge_size"])
+        processor.require("temporal_patch_size", self.frames_a_part)
+        return processor.with_defaults(
+            do_resize=True, resample=3, min_frames=4, max_frames=768, **CLIP_STATISTICS
+        )
+
+    def _frames_wanted(self, clip: Clip, options: MediaOptions) -> int:
+        """By rate. With both given, `num_frames` is the most."""
+        count = int(clip.duration * (options.fps or self.default_fps))
+        most: int = options.num_frames or self.videos["max_frames"]
+        return min(max(count, int(self.videos["min_frames"])), most)
+
+    def _fit_frames(self, budget: Budget, size: Size, frames: int) -> Size:
+        """The budget is each frame's."""
+        return budget.fit(size, self.unit)
+
+    def _padded(self, size: Size) -> Tile:
+        """Without resizing, black fills the last row and column of the grid."""
+        return Tile((), Size(*(side + -side % self.unit for side in size)))
+
+    def _plan(self, parts: list[Part], processor: Settings, placeholder: str) -> ItemPlan:
+        columns, rows = (side // self.unit for side in parts[0].tiles[0].size)
+        return ItemPlan(
+            Recipe(tuple(parts), Resample(processor["resample"], coarse=placeholder == VIDEO_PAD)),
+            grid=(len(parts), rows, columns),
+            part_tokens=(rows * columns,) * len(parts),
+            text=placeholder * (len(parts) * rows * columns),
+        )

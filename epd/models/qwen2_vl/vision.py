@@ -1,0 +1,114 @@
+"""Qwen2-VL's tower: attention over each whole part, with rotary rows and columns."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from epd.kernels.reference import Kernels, Linear, Rotation
+from epd.models.checkpoint import Settings
+from epd.models.family import PartPixels
+from epd.models.recipe import Normalisation
+from epd.models.vit import Block, Norm, Normaliser, layer_norm, patch_filters, squares
+from epd.models.weights import Weights
+
+EPS = 1e-6
+
+Shape = tuple[int, int]  # a part's rows and columns of patches
+
+
+class Tower:
+    """Patches are ordered so that the ones that merge into a token are neighbours."""
+
+    width_key = "embed_dim"
+    patch_bias = False
+
+    def __init__(
+        self,
+        config: Settings,
+        output_width: int,
+        normalisation: Normalisation,
+        weights: Weights,
+        kernels: Kernels,
+    ) -> None:
+        self.config, self.kernels, self.output_width = config, kernels, output_width
+        self.weights = weights = weights.under("model.visual")
+        self.width: int = config[self.width_key]
+        self.patch: int = config["patch_size"]
+        self.merge: int = config["spatial_merge_size"]
+        self._frames: int = config["temporal_patch_size"]
+        self._normalise = Normaliser(normalisation, kernels)
+        shape = self.width, 3, self._frames, self.patch, self.patch
+        filters = weights.read("patch_embed.proj.weight", *shape).movedim(2, -1)
+        bias = weights.read("patch_embed.proj.bias", self.width) if self.patch_bias else None
+        self._embed = kernels.linear(patch_filters(filters), bias)
+        half = self.width // config["num_heads"] // 2
+        theta = config["rope_parameters"].get("rope_theta", 1e4)
+        self._frequencies = 1.0 / theta ** (torch.arange(0, half, 2, dtype=torch.float32) / half)
+        self.blocks = [self._block(weights.under(f"blocks.{i}")) for i in range(config["depth"])]
+        self.merger = self._merger(weights.under("merger"))
+
+    def __call__(self, parts: Sequence[PartPixels]) -> Sequence[Tensor]:
+        shapes = [(p.pixels.shape[1] // self.patch, p.pixels.shape[2] // self.patch) for p in parts]
+        x = self._embed(torch.cat([self._patches(part.pixels) for part in parts]))
+        tokens = [rows * columns // self.merge**2 for rows, columns in shapes]
+        return torch.split(self.encode(x, shapes), tokens)
+
+    def encode(self, x: Tensor, shapes: list[Shape]) -> Tensor:
+        rotation = self.rotation(self.places(shapes))
+        for block in self.blocks:
+            x = block(x, [rows * columns for rows, columns in shapes], rotation)
+        return self.merger(x)
+
+    def in_merge_order(self, grid: Tensor) -> Tensor:
+        """[row, column, value] as [patch, value]."""
+        return squares(grid[None], self.merge).view(-1, grid.shape[-1])
+
+    def places(self, shapes: list[Shape]) -> Tensor:
+        """Each patch's row and column in its part, on the CPU."""
+        grids = [torch.cartesian_prod(*map(torch.arange, s)).view(*s, 2) for s in shapes]
+        return torch.cat([self.in_merge_order(grid) for grid in grids])
+
+    def rotation(self, places: Tensor) -> Rotation:
+        angles = (places[:, :, None] * self._frequencies).flatten(1).to(self.kernels.device)
+        return Rotation(angles.cos(), angles.sin())
+
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return layer_norm(weights, name, self.width, EPS, self.kernels)
+
+    def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
+        inner = int(self.width * self.config["mlp_ratio"])
+        return (
+            self.kernels.linear(*weights.affine("fc1", inner, self.width), "quick_gelu"),
+            self.kernels.linear(*weights.affine("fc2", self.width, inner)),
+        )
+
+    def projection(self, norm: Norm, weights: Weights, first: str, second: str) -> Norm:
+        """From each token's patches to the decoder's width."""
+        merged = self.width * self.merge**2
+        up = self.kernels.linear(*weights.affine(first, merged, merged), "gelu")
+        down = self.kernels.linear(*weights.affine(second, self.output_width, merged))
+        return lambda x: down(up(norm(x).view(-1, merged)))
+
+    def _merger(self, weights: Weights) -> Norm:
+        return self.projection(self.norm(weights, "ln_q"), weights, "mlp.0", "mlp.2")
+
+    def _block(self, weights: Weights) -> Block:
+        up, down = self.mlp(weights.under("mlp"))
+        return Block(
+            kernels=self.kernels,
+            heads=self.config["num_heads"],
+            attention_norm=self.norm(weights, "norm1"),
+            qkv=self.kernels.linear(*weights.affine("attn.qkv", 3 * self.width, self.width)),
+            out=self.kernels.linear(*weights.affine("attn.proj", self.width, self.width)),
+            mlp_norm=self.norm(weights, "norm2"),
+            up=up,
+            down=down,
+        )
+
+    def _patches(self, pixels: Tensor) -> Tensor:
+        """A still image stands for every frame of its group."""
+        _, height, width, _ = pixels.shape
+        frames = self._normalise(pixels).expand(self._frames, -1, -1, -1)
+        patches = squares(frames.permute(1, 2, 0, 3).flatten(2)[None], self.patch)
+        return self.in_merge_order(patches.view(height // self.patch, width // self.patch, -1))

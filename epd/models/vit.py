@@ -1,0 +1,88 @@
+"""What the families' vision transformers are made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from epd.kernels.reference import Activation, Kernels, Linear, Rotation
+from epd.models.checkpoint import Settings
+from epd.models.recipe import Normalisation
+from epd.models.weights import Weights
+
+Norm = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Block:
+    kernels: Kernels
+    heads: int
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear  # with its activation
+    down: Linear
+
+    def __call__(
+        self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None
+    ) -> Tensor:
+        """`x` is [patch, width]. Patches attend within their own run of `lengths`."""
+        qkv = self.qkv(self.attention_norm(x))
+        x = self.out(self.kernels.vision_attention(qkv, self.heads, lengths, rotation), residual=x)
+        return self.down(self.up(self.mlp_norm(x)), residual=x)
+
+
+class Normaliser:
+    """From uint8 pixels to the tower's input, in one pass."""
+
+    def __init__(self, normalisation: Normalisation, kernels: Kernels) -> None:
+        self._scale = torch.tensor(normalisation.scale, device=kernels.device)
+        self._shift = torch.tensor(normalisation.shift, device=kernels.device)
+        self._compute = kernels.compute
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return torch.addcmul(self._shift, pixels, self._scale).to(self._compute)
+
+
+def layer_norm(weights: Weights, name: str, width: int, eps: float, kernels: Kernels) -> Norm:
+    weight, bias = map(kernels.place, weights.affine(name, width))
+    return lambda x: F.layer_norm(x, (width,), weight, bias, eps)
+
+
+def clip_blocks(
+    config: Settings, count: int, activation: Activation, weights: Weights, kernels: Kernels
+) -> list[Block]:
+    """The first `count` layers of a tower that is named as CLIP's and SigLIP's are."""
+    width, mlp_width = config["hidden_size"], config["intermediate_size"]
+    eps = config["layer_norm_eps"]
+
+    def block(layer: Weights) -> Block:
+        qkv = [layer.affine(f"self_attn.{name}_proj", width, width) for name in "qkv"]
+        return Block(
+            kernels=kernels,
+            heads=config["num_attention_heads"],
+            attention_norm=layer_norm(layer, "layer_norm1", width, eps, kernels),
+            qkv=kernels.linear(torch.cat([w for w, _ in qkv]), torch.cat([b for _, b in qkv])),
+            out=kernels.linear(*layer.affine("self_attn.out_proj", width, width)),
+            mlp_norm=layer_norm(layer, "layer_norm2", width, eps, kernels),
+            up=kernels.linear(*layer.affine("mlp.fc1", mlp_width, width), activation),
+            down=kernels.linear(*layer.affine("mlp.fc2", width, mlp_width)),
+        )
+
+    return [block(weights.under(f"encoder.layers.{index}")) for index in range(count)]
+
+
+def patch_filters(filters: Tensor) -> Tensor:
+    """A convolution whose stride is its size is a product over patches, with channels last."""
+    return filters.movedim(1, -1).flatten(1)
+
+
+def squares(x: Tensor, side: int) -> Tensor:
+    """Cut [tile, height, width, channel] into squares, each flattened to one row."""
+    tiles, height, width, channels = x.shape
+    rows, columns = height // side, width // side
+    cut = x[:, : rows * side, : columns * side].reshape(tiles, rows, side, columns, -1)
+    return cut.transpose(2, 3).reshape(-1, side * side * channels)

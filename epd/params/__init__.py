@@ -1,0 +1,1 @@
+"""The plain data that describes a request and travels between stages."""

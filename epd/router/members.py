@@ -1,0 +1,141 @@
+"""A worker as the router sees it, and an attempt at a request."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from epd.errors import Preempted, WorkerLost
+from epd.params.handles import Reach
+from epd.router.workers import Worker
+from epd.stages.messages import (
+    Encode,
+    Event,
+    Failed,
+    Generate,
+    Release,
+    Renew,
+    Reserve,
+    Reserved,
+    Stop,
+    SupplyPixels,
+)
+
+_REMEMBERED = 1 << 15  # items and prefix blocks, for each worker
+_UNREAD_EVENTS = 4096
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    worker: Worker
+    state: Literal["ready", "draining", "dead"] = "ready"
+    silent: bool = False  # it is late to answer, and perhaps dead
+    work: dict["Attempt", int] = field(default_factory=dict)  # who may hold something here
+    chosen: int = 0  # when it last was
+    _cached: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
+
+    @property
+    def role(self) -> str:
+        return self.worker.info.role
+
+    @property
+    def reach(self) -> Reach:
+        return self.worker.info.reach
+
+    def may_have(self, key: Hashable) -> bool:
+        """A hint: the worker decides what it keeps."""
+        return key in self._cached
+
+    def remember(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self._cached[key] = None
+            self._cached.move_to_end(key)
+        while len(self._cached) > _REMEMBERED:
+            self._cached.popitem(last=False)
+
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self._cached.pop(key, None)
+
+
+class Attempt:
+    """One try at a request. Workers know it by its own id, so a late event misleads no other.
+
+    Only `receive` raises, so a token that an answer has taken always reaches the client.
+    """
+
+    def __init__(self, attempt_id: str, movable: bool, shunned: frozenset[Member]) -> None:
+        self.id = attempt_id
+        self.movable = movable  # whether another attempt could take over
+        self.shunned = shunned  # the workers of an earlier one, between which a pull failed
+        self.members: set[Member] = set()  # every one that it has used
+        self.error: BaseException | None = None
+        self._first_commands: dict[Member, int] = {}
+        self._reserved = asyncio.Event()  # or failed
+        self._inbox: asyncio.Queue[Event | SupplyPixels] = asyncio.Queue()
+
+    def join(self, member: Member, work: int) -> Member:
+        """From now on the attempt counts as the worker's load, and fails if the worker dies."""
+        if member.state == "dead":
+            self.fail(WorkerLost(f"{member.worker.info.id} died."))
+        elif not self.error:
+            member.work[self] = work
+            self.members.add(member)
+        return member
+
+    def send(
+        self, member: Member, command: Encode | SupplyPixels | Reserve | Generate | Stop
+    ) -> None:
+        if self in member.work:
+            member.worker.send(command)
+            self._first_commands.setdefault(member, member.worker.sent)
+
+    def reached(self, member: Member) -> bool:
+        """Whether the worker is known to have taken it up."""
+        return (
+            member in self._first_commands and self._first_commands[member] <= member.worker.taken
+        )
+
+    async def reservation(self, seconds: float | None) -> None:
+        """Wait until decode has taken its blocks. If it has not within `seconds`, give way."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._reserved.wait()
+        except TimeoutError:
+            self.fail(Preempted("Decode had no room."))
+
+    async def receive(self) -> Event | SupplyPixels:
+        event = await self._inbox.get()
+        if isinstance(event, Failed):
+            raise event.error
+        return event
+
+    def deliver(self, event: Event | SupplyPixels) -> None:
+        if isinstance(event, Failed):
+            self.fail(event.error)
+        elif isinstance(event, Reserved):
+            self._reserved.set()
+        elif self._inbox.qsize() >= _UNREAD_EVENTS and self.movable:
+            self.fail(Preempted("The client did not read its answer."))  # it resumes if it reads on
+        elif not self.error:
+            self._inbox.put_nowait(event)
+
+    def fail(self, error: BaseException) -> None:
+        """Release everything at once. What has arrived so far can still be received."""
+        if not self.error:
+            self.error = error
+            self._reserved.set()
+            self._inbox.put_nowait(Failed(self.id, error))
+            self.keep_only()
+
+    def hand_over(self, member: Member, seconds: float) -> None:
+        """Leave its leases on the worker to whoever gets their handles, for so long."""
+        if member.work.pop(self, None) is not None:
+            member.worker.send(Renew((self.id,), seconds))
+
+    def keep_only(self, *needed: Member) -> None:
+        """Release what the attempt holds on every other worker."""
+        for member in self.members.difference(needed):
+            if member.work.pop(self, None) is not None and member.state != "dead":
+                member.worker.send(Release(self.id))

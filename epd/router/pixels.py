@@ -1,0 +1,101 @@
+"""Make the pixels that an encoder asks for, straight in the memory that it will pull them from."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import get_args
+
+from epd.config import Config
+from epd.media.deadline import Deadline
+from epd.media.items import Item, Items, pixel_bytes
+from epd.params.handles import Reach
+from epd.params.prompt import Modality
+from epd.stages.messages import NeedPixels, PartLayout, SupplyPixels
+from epd.transfer.pump import Pump
+from epd.transfer.ring import Ring
+from epd.transfer.transfers import Transfers
+
+
+class PixelSource:
+    def __init__(self, items: Items, config: Config) -> None:
+        transfers = Transfers("gateway", config.transport, config.lease_seconds, time.monotonic)
+        self._ring = Ring(config.pixel_ring_bytes)
+        transfers.register(self._ring.region)
+        self.agents: Mapping[str, bytes] = transfers.agents
+        self.pump = Pump(transfers)
+        self._items = items
+        # A pool each: a clip holds its thread for long, and no photograph should wait for that.
+        count = min(os.cpu_count() or 1, 8)
+        self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in get_args(Modality)}
+
+    @contextmanager
+    def supplier(self, attempt_id: str, reach: Reach) -> Iterator["Supplier"]:
+        """When the block ends, decoding stops, and what was not pulled is released."""
+        supplier = Supplier(self, attempt_id, reach)
+        try:
+            yield supplier
+        finally:
+            supplier.close()
+
+    def close(self) -> None:
+        for threads in self._threads.values():
+            threads.shutdown(cancel_futures=True)
+        self.pump.close()
+
+    def release(self, holder: str) -> None:
+        with self.pump.transfers() as transfers:
+            transfers.release(holder)
+
+    def render(
+        self, need: NeedPixels, item: Item, reach: Reach, deadlines: list[Deadline]
+    ) -> Future[SupplyPixels]:
+        """Its deadline is added to `deadlines` once a thread takes it up."""
+        return self._threads[item.modality].submit(self._render, need, item, reach, deadlines)
+
+    def _render(
+        self, need: NeedPixels, item: Item, reach: Reach, deadlines: list[Deadline]
+    ) -> SupplyPixels:
+        deadlines.append(deadline := self._items.deadline())
+        parts = [item.plan.recipe.parts[index] for index in need.parts]
+        nbytes = pixel_bytes(parts)
+        with self.pump.transfers() as transfers:
+            buffer = transfers.exports.buffer(nbytes, need.request_id, reach, self._ring)
+        self._items.render(item, parts, buffer.data, deadline)
+        layouts = tuple(
+            PartLayout(i, p.shape, p.keep) for i, p in zip(need.parts, parts, strict=True)
+        )
+        return SupplyPixels(
+            need.request_id, item.mm_hash, layouts, buffer.handle(0, nbytes), self.agents
+        )
+
+
+class Supplier:
+    """One attempt's renders."""
+
+    def __init__(self, source: PixelSource, attempt_id: str, reach: Reach) -> None:
+        self._source = source
+        self._holder = attempt_id
+        self._reach = reach
+        self._renders: list[Future[SupplyPixels]] = []
+        self._deadlines: list[Deadline] = []
+
+    def supply(self, need: NeedPixels, item: Item) -> asyncio.Future[SupplyPixels]:
+        self._renders = [render for render in self._renders if not render.done()]
+        self._renders.append(self._source.render(need, item, self._reach, self._deadlines))
+        return asyncio.wrap_future(self._renders[-1])
+
+    def close(self) -> None:
+        for render in self._renders:
+            render.cancel()
+        for deadline in self._deadlines:
+            deadline.cancel()
+        for render in self._renders:
+            render.add_done_callback(self._release_after_last)
+
+    def _release_after_last(self, _: Future[SupplyPixels]) -> None:
+        """Not before: a render that still runs writes into its slot."""
+        if all(render.done() for render in self._renders):
+            self._source.release(self._holder)

@@ -1,0 +1,49 @@
+"""What the router needs of a worker, wherever it runs."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from epd.params.handles import Reach
+from epd.stages.messages import Command, Counts, Event, Load
+
+
+@dataclass(frozen=True, slots=True)
+class RankInfo:
+    node: str
+    pid: int
+    rank: int
+    world_size: int
+    device: str
+    gpu_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    id: str
+    role: str
+    ranks: tuple[RankInfo, ...]
+    reach: Reach
+
+
+class Worker(Protocol):
+    sent: int  # commands so far
+    taken: int  # of those, how many it is known to have received
+
+    @property
+    def info(self) -> WorkerInfo: ...
+
+    def send(self, command: Command) -> None:
+        """Returns at once. Commands arrive in the order they were sent."""
+
+    def events(self) -> AsyncIterator[list[Event]]:
+        """Raises WorkerLost when the worker dies. Call it once."""
+
+    async def load(self) -> Load:
+        """What the worker holds, after every command sent so far. May raise WorkerLost."""
+
+    async def counts(self) -> Counts:
+        """May raise WorkerLost."""
+
+    async def ping(self) -> None:
+        """Returns when every rank has answered. May raise WorkerLost."""

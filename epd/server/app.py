@@ -1,0 +1,147 @@
+"""The HTTP application, and the server that runs it."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from epd import __version__
+from epd.cluster.supervisor import Supervisor
+from epd.config import Config
+from epd.errors import ConfigError
+from epd.router.router import Router
+from epd.server import schemas
+from epd.server.cluster_routes import cluster_routes
+from epd.server.errors import install_handlers
+from epd.server.gate import Admission, Gate
+from epd.server.metrics import Metrics
+from epd.server.openai_routes import openai_routes
+from epd.server.openapi import describe_bodies
+from epd.server.reply import Service
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 2048
+
+
+def create_app(
+    router: Router, supervisor: Supervisor, config: Config, admission: Admission, exposed: bool
+) -> FastAPI:
+    """`exposed` is whether strangers can reach it and need no key."""
+    model = config.served_model_name or config.model
+    service = Service(router, Metrics(router, model, config.metrics_prefix), model)
+    app = FastAPI(title="epd", version=__version__, docs_url=None, redoc_url=None)
+    install_handlers(app)
+    app.include_router(openai_routes(service, config.max_body_bytes))
+    app.include_router(cluster_routes(service, supervisor, admission, may_scale=not exposed))
+    describe_bodies(
+        app,
+        schemas.ChatRequest,
+        schemas.CompletionRequest,
+        schemas.TokenizeRequest,
+        schemas.DetokenizeRequest,
+        schemas.ScaleRequest,
+    )
+    app.add_middleware(Gate, config, admission)
+    if config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return app
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take the port before anything slow starts. Connections are refused until `serve`."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        # While this is on, and until one of them listens, two servers could bind the same port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None
+    return listener
+
+
+def url_of(listener: socket.socket, own_address: str | None = None) -> str:
+    """One that listens on every interface is named by `own_address`, or else by loopback."""
+    host, port = listener.getsockname()[:2]
+    if loopback := {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host):
+        host = own_address or loopback
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """Serves until `should_exit`. SIGTERM first lets open requests finish, and SIGINT does not."""
+
+    def __init__(
+        self,
+        router: Router,
+        supervisor: Supervisor,
+        config: Config,
+        listener: socket.socket,
+        on_ready: Callable[[], None],
+    ) -> None:
+        host = listener.getsockname()[0]
+        if exposed := not config.api_key and not ipaddress.ip_address(host).is_loopback:
+            logger.warning(
+                "Warning: anyone who can reach %s can use this server, so /cluster/scale is off. "
+                "Set --api-key or EPD_API_KEY.",
+                host,
+            )
+        self._admission = Admission(config.max_queued_requests)
+        settings = uvicorn.Config(
+            create_app(router, supervisor, config, self._admission, exposed),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # longer than clients keep an idle connection
+            timeout_graceful_shutdown=3,
+        )
+        super().__init__(settings)
+        self._router = router
+        self._listener = listener
+        self._on_ready = on_ready
+        self._drain_seconds = config.drain_seconds
+
+    async def run_until_stopped(self) -> None:
+        # So that a restart need not wait for old connections.
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        await self.serve([self._listener])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGINT or self.should_exit:
+            self._drain_seconds = 0
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        admission, start = self._admission, time.monotonic()
+        admission.draining = True
+        if admission.in_flight and self._drain_seconds:
+            logger.info("Waiting for %d open requests.", admission.in_flight)
+        while admission.in_flight and time.monotonic() - start < self._drain_seconds:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        self._router.close()  # streams that are still open end with an error event
+        await super().shutdown(sockets)

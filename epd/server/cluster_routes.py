@@ -1,0 +1,87 @@
+"""The routes for operators."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from epd.cluster.supervisor import Post, Supervisor
+from epd.config_file import load_config
+from epd.errors import ConfigError, RequestError, Unavailable, WorkerLost
+from epd.router.workers import RankInfo
+from epd.server.connection import read_body
+from epd.server.gate import Admission
+from epd.server.openapi import takes
+from epd.server.reply import Service
+from epd.server.schemas import ScaleRequest
+from epd.stages.messages import Load
+
+_STATUS_SECONDS = 2
+_SCALE_BODY_BYTES = 4096
+_UNPLACED = dict.fromkeys(RankInfo.__slots__) | {"rank": 0}
+
+
+def cluster_routes(
+    service: Service, supervisor: Supervisor, admission: Admission, may_scale: bool
+) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.head("/health", include_in_schema=False)
+    @routes.get("/health")
+    async def health() -> dict[str, str]:
+        if admission.draining:
+            raise Unavailable("The server is shutting down.")
+        service.router.fleet.check()
+        return {"status": "ok"}
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await service.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/cluster")
+    async def cluster() -> dict[str, Any]:
+        replicas = await asyncio.gather(*map(_describe, supervisor.posts))
+        return {
+            "topology": supervisor.topology,
+            "workers": [r for ranks in replicas for r in ranks],
+        }
+
+    @routes.get("/cluster/requests/{request_id}")
+    async def trace(request_id: str) -> dict[str, Any]:
+        if (spans := service.router.traces.spans(request_id)) is None:
+            raise HTTPException(404, f"No recent request has the id {request_id!r:.200}.")
+        return {"spans": [{k: v for k, v in asdict(s).items() if v is not None} for s in spans]}
+
+    @routes.post("/cluster/scale", openapi_extra=takes(ScaleRequest))
+    async def scale(request: Request) -> dict[str, Any]:
+        """Answers once the new topology runs."""
+        if not may_scale:
+            raise HTTPException(403, "Scaling is off: beyond loopback it needs --api-key.")
+        if "origin" in request.headers and "json" not in request.headers.get("content-type", ""):
+            raise HTTPException(403, "A web page must send JSON, so that the browser asks first.")
+        body = ScaleRequest.parse(await read_body(request, _SCALE_BODY_BYTES))
+        try:
+            topology = load_config(topology=body.topology).topology
+        except ConfigError as error:
+            raise RequestError(str(error).removeprefix("--"), "topology") from None
+        await supervisor.scale(topology)
+        return await cluster()
+
+    return routes
+
+
+async def _describe(post: Post) -> list[dict[str, Any]]:
+    """One entry a rank. Rank 0 decides for all, so they show what it holds."""
+    head = {"id": post.id, "role": post.role}
+    if (member := post.member) is None:
+        return [{**head, "state": "starting", **_UNPLACED, **asdict(Load())}]
+    state, load = "dead", Load()
+    with suppress(WorkerLost, TimeoutError):
+        load, state = await asyncio.wait_for(member.worker.load(), _STATUS_SECONDS), member.state
+    info = member.worker.info
+    facts = {"transport": info.reach.best, **asdict(load)}
+    return [{**head, "state": state, **asdict(rank), **facts} for rank in info.ranks]

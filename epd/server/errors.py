@@ -1,0 +1,80 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from epd.errors import (
+    ConfigError,
+    EpdError,
+    Overloaded,
+    PlaceholderMismatch,
+    RequestError,
+    TooLarge,
+    Unavailable,
+)
+
+logger = logging.getLogger(__name__)
+
+
+class UnknownModel(RequestError):
+    """The request names a model that this server does not serve."""
+
+
+_STATUSES: dict[type[Exception], int] = {
+    UnknownModel: 404,
+    TooLarge: 413,
+    RequestError: 400,
+    PlaceholderMismatch: 400,
+    ConfigError: 400,
+    Overloaded: 429,
+    Unavailable: 503,
+    ClientDisconnect: 499,  # no one reads it
+    EpdError: 500,
+}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None)
+    message = str(error)
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif status is None:
+        status, message = 500, f"The server failed with {type(error).__name__}. See its log."
+        # Without the error's own text, which could quote a prompt.
+        logger.error(
+            "%s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        )
+    fields = {
+        "message": message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": getattr(error, "param", None),
+        "code": "model_not_found" if isinstance(error, UnknownModel) else _CODES.get(status),
+    }
+    return status, {"error": fields}
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    retry = {"retry-after": "1"} if status in (429, 503) else None
+    return json_response(body, status, getattr(error, "headers", None) or retry)
+
+
+def install_handlers(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (EpdError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, respond)

@@ -1,0 +1,80 @@
+"""What every request passes first: its id, the API key, and the limit on requests at once."""
+
+import hmac
+import re
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from epd.config import Config
+from epd.errors import Overloaded, Unavailable
+from epd.server.errors import error_response
+
+_OPEN_ROUTES = ("/health", "/metrics")
+_PLAIN_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
+
+
+def plain_id(text: str | None) -> str | None:
+    """An id goes into headers and paths, so any other is replaced."""
+    return text if text and _PLAIN_ID.fullmatch(text) else None
+
+
+class Admission:
+    def __init__(self, most: int) -> None:
+        self.in_flight = 0
+        self.draining = False
+        self._most = most
+
+    def refusal(self) -> Exception | None:
+        if self.draining:
+            return Unavailable("The server is shutting down.")
+        if self.in_flight >= self._most:
+            return Overloaded(f"The queue of {self._most:,} requests is full. Try again shortly.")
+        return None
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, config: Config, admission: Admission) -> None:
+        self._app = app
+        self._key = config.api_key.get_secret_value().encode() if config.api_key else None
+        self._admission = admission
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = plain_id(headers.get("x-request-id")) or uuid.uuid4().hex
+        scope.setdefault("state", {})["id"] = request_id
+        answered = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal answered
+            if message["type"] == "http.response.start":
+                answered = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        counts = scope["method"] == "POST" and not scope["path"].startswith("/cluster")
+        refusal = self._check_key(scope["path"], headers)
+        if refusal := refusal or (self._admission.refusal() if counts else None):
+            return await error_response(refusal)(scope, receive, send_with_id)
+        self._admission.in_flight += counts
+        try:
+            return await self._app(scope, receive, send_with_id)
+        except Exception as error:  # uvicorn would log its text, which could quote a prompt
+            response = error_response(error)
+            return None if answered else await response(scope, receive, send_with_id)
+        finally:
+            self._admission.in_flight -= counts
+
+    def _check_key(self, path: str, headers: Headers) -> Exception | None:
+        if self._key is None or path in _OPEN_ROUTES:
+            return None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if (
+            hmac.compare_digest(key.strip().encode("latin-1"), self._key)
+            and scheme.lower() == "bearer"
+        ):
+            return None
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        return HTTPException(401, message, {"www-authenticate": "Bearer"})

@@ -1,0 +1,140 @@
+"""Prometheus metrics: the gateway's own, and those that the workers count."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from epd.errors import WorkerLost
+from epd.router.answer import Delta
+from epd.router.journey import Request
+from epd.router.members import Member
+from epd.router.router import Router
+from epd.stages.messages import Counts
+
+Own = TypeVar("Own", Counter, Gauge, Histogram)
+
+_SCRAPE_SECONDS = 2
+_BUCKETS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
+_BY_STAGE = {
+    "started": ("stage_requests", "Requests that the stage has begun to compute."),
+    "queue_seconds": ("stage_queue_seconds", "How long those had waited at the stage."),
+    "batches": ("stage_batches", "Forward passes."),
+    "batched": ("stage_batched", "Parts or sequences in those. The ratio is the batch size."),
+    "cache_queries": ("stage_cache_queries", "Parts or tokens that were looked up."),
+    "cache_hits": ("stage_cache_hits", "Those that were found."),
+}
+_BY_TRANSPORT = {
+    "pulled_bytes": ("transfer_bytes", "Bytes that the worker has pulled."),
+    "pull_seconds": ("transfer_seconds", "How long those pulls took."),
+    "fallbacks": ("transfer_fallbacks", "Exports that failed, and fell to the next transport."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, router: Router, model: str, prefix: str) -> None:
+        self._router = router
+        self._model = model
+        self._prefix = prefix = prefix if prefix[-1] in ":_" else f"{prefix}:"
+        self._counts: dict[str, Counts] = {}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+        def own(kind: Callable[..., Own], name: str, meaning: str) -> Own:
+            return kind(prefix + name, meaning, ["model_name"], registry=self._registry).labels(
+                model
+            )
+
+        seconds = partial(Histogram, buckets=_BUCKETS)
+        self._running = own(Gauge, "num_requests_running", "Requests that have a first token.")
+        self._waiting = own(Gauge, "num_requests_waiting", "Requests that have none yet.")
+        self._first = own(seconds, "time_to_first_token_seconds", "From a request's arrival.")
+        self._gap = own(seconds, "inter_token_latency_seconds", "Between a choice's tokens.")
+        self._whole = own(seconds, "e2e_request_latency_seconds", "From arrival to the end.")
+        self._prompt = own(Counter, "prompt_tokens", "Tokens of prompts that were prefilled.")
+        self._generated = own(Counter, "generation_tokens", "Tokens of answers.")
+        self._queries = own(Counter, "prefix_cache_queries", "Prompt tokens looked up by prefill.")
+        self._hits = own(Counter, "prefix_cache_hits", "Those that it found.")
+
+    @contextmanager
+    def watching(self, request: Request) -> Iterator[Callable[[Delta], None]]:
+        """Yields what to call with each of the request's deltas."""
+        latest: dict[int, float] = {}  # by choice
+
+        def note(delta: Delta) -> None:
+            now = time.time()
+            if not latest:
+                self._note_first(request, now)
+            if delta.index in latest:
+                self._gap.observe(now - latest[delta.index])
+            latest[delta.index] = now
+            self._generated.inc()
+
+        self._waiting.inc()
+        try:
+            yield note
+            self._whole.observe(time.time() - request.arrival)
+        finally:
+            (self._running if latest else self._waiting).dec()
+
+    async def render(self) -> bytes:
+        async def ask(member: Member) -> None:
+            with suppress(WorkerLost, TimeoutError):
+                counts[member.worker.info.id] = await asyncio.wait_for(
+                    member.worker.counts(), _SCRAPE_SECONDS
+                )
+
+        counts: dict[str, Counts] = {}
+        await asyncio.gather(*map(ask, self._router.fleet.members))
+        self._counts = counts
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterable[Metric]:
+        usage = max((counts.kv_usage or 0 for counts in self._counts.values()), default=0)
+        gauge = GaugeMetricFamily(
+            f"{self._prefix}kv_cache_usage_perc",
+            "Of the fullest pool; 1 is full.",
+            labels=["model_name"],
+        )
+        gauge.add_metric([self._model], usage)
+        yield gauge
+        preemptions: list[tuple[list[str], float]] = [([], self._router.preemptions)]
+        yield self._counter("num_preemptions", "Attempts that gave way.", [], preemptions)
+        for field, about in _BY_STAGE.items():
+            values = [
+                ([worker, stage], getattr(counted, field))
+                for worker, counts in self._counts.items()
+                for stage, counted in counts.stages.items()
+            ]
+            yield self._counter(*about, ["worker", "stage"], values)
+        with self._router.pixels.pump.transfers() as transfers:
+            gateway = Counts({}, {}, {}, dict(transfers.exports.fallbacks), None)
+        for field, about in _BY_TRANSPORT.items():
+            values = [
+                ([worker, transport], getattr(counts, field).get(transport, 0))
+                for worker, counts in (self._counts | {"gateway": gateway}).items()
+                for transport in ("nixl", "shm", "inline")
+            ]
+            yield self._counter(*about, ["worker", "transport"], values)
+
+    def _note_first(self, request: Request, now: float) -> None:
+        self._waiting.dec()
+        self._running.inc()
+        self._first.observe(now - request.arrival)
+        for counter in (self._prompt, self._queries):
+            counter.inc(len(request.plan.prompt.token_ids))
+        self._hits.inc(request.cached_tokens or 0)
+
+    def _counter(
+        self, name: str, meaning: str, labels: list[str], values: Iterable[tuple[list[str], float]]
+    ) -> Metric:
+        family = CounterMetricFamily(self._prefix + name, meaning, labels=["model_name", *labels])
+        for own, value in values:
+            family.add_metric([self._model, *own], value)
+        return family

@@ -1,0 +1,114 @@
+"""The routes for clients."""
+
+import asyncio
+import time
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from epd import __version__
+from epd.errors import RequestError
+from epd.router.query import Query, Text
+from epd.server.chat_reply import ChatReply
+from epd.server.connection import EventStream, read_body, while_connected
+from epd.server.errors import UnknownModel, json_response
+from epd.server.gate import plain_id
+from epd.server.openapi import takes
+from epd.server.reply import Reply, Service
+from epd.server.schemas import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
+from epd.server.text_reply import TextReply
+
+ABody = TypeVar("ABody", bound=Body)
+
+_MAX_TOKENS_TO_CONVERT = 1 << 20
+
+
+def openai_routes(service: Service, max_body_bytes: int) -> APIRouter:
+    routes = APIRouter()
+    router, planner, created = service.router, service.router.planner, int(time.time())
+
+    def card() -> dict[str, Any]:
+        fixed = {"object": "model", "created": created, "owned_by": "epd"}
+        return {"id": service.model, **fixed, "max_model_len": router.context}
+
+    def check_model(name: str | None) -> None:
+        if name and name != service.model:
+            message = f"The model {name!r:.200} is not served here; {service.model!r} is."
+            raise UnknownModel(message, "model")
+
+    async def read(request: Request, kind: type[ABody]) -> ABody:
+        body = kind.parse(await read_body(request, max_body_bytes))
+        check_model(body.model)
+        return body
+
+    async def answer(request: Request, reply: Reply, stream: bool | None) -> Response:
+        if stream:
+            return EventStream(reply.chunks())
+        return json_response(await while_connected(request.receive, reply.whole()))
+
+    @routes.post("/v1/chat/completions", openapi_extra=takes(ChatRequest))
+    async def chat_completions(request: Request) -> Response:
+        body = await read(request, ChatRequest)
+        reply = ChatReply(service, body, plain_id(body.request_id) or request.state.id)
+        return await answer(request, reply, body.stream)
+
+    @routes.post("/v1/completions", openapi_extra=takes(CompletionRequest))
+    async def completions(request: Request) -> Response:
+        body = await read(request, CompletionRequest)
+        reply = TextReply(service, body, plain_id(body.request_id) or request.state.id)
+        return await answer(request, reply, body.stream)
+
+    @routes.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card()]}
+
+    @routes.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        check_model(name)
+        return card()
+
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        body = await read(request, TokenizeRequest)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        if (
+            body.messages
+            and "add_special_tokens" in body.model_fields_set
+            and body.add_special_tokens
+        ):
+            raise RequestError("add_special_tokens goes with prompt alone.", "add_special_tokens")
+        text = Text(body.prompt or "", (), body.add_special_tokens)
+        query = Query(
+            body.chat(body.messages) if body.messages else text, media_options=body.media_options()
+        )
+        prompt, _ = await while_connected(
+            request.receive, planner.prompt(query, max(router.context, 1 << 16))
+        )
+        ids = prompt.token_ids
+        names = list(map(planner.tokenizer.id_to_token, ids)) if body.return_token_strs else None
+        return json_response(
+            {"count": len(ids), "max_model_len": router.context, "tokens": ids, "token_strs": names}
+        )
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        tokens = (await read(request, DetokenizeRequest)).tokens
+        if len(tokens) > _MAX_TOKENS_TO_CONVERT:
+            raise RequestError(f"tokens may have at most {_MAX_TOKENS_TO_CONVERT:,} ids.", "tokens")
+        planner.defaults.check_tokens(tokens, "tokens")
+        [text] = await asyncio.to_thread(planner.tokenizer.decode_batch, [tokens], False)
+        return json_response({"prompt": text})
+
+    @routes.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": __version__}
+
+    return routes

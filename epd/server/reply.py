@@ -1,0 +1,181 @@
+"""What chat and text completions share: run the queries, and answer whole or in chunks."""
+
+import asyncio
+import json
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from epd.router.answer import Delta
+from epd.router.grammars import grammar_of
+from epd.router.journey import Request
+from epd.router.query import Query
+from epd.router.router import Router
+from epd.server.errors import describe
+from epd.server.metrics import Metrics
+from epd.server.schemas import Generating, StreamOptions
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    router: Router
+    metrics: Metrics
+    model: str
+
+
+class Reply(ABC):
+    prefix: ClassVar[str]  # of its id
+    kinds: ClassVar[tuple[str, str]]  # `object`, whole and of a chunk
+
+    def __init__(self, service: Service, body: Generating, request_id: str) -> None:
+        self.service = service
+        self._body = body
+        self._requests: list[Request] = []
+        self._generated = 0
+        self._head: Json = {
+            "id": f"{self.prefix}-{request_id}",
+            "created": int(time.time()),
+            "model": service.model,
+        }
+
+    @abstractmethod
+    def queries(self) -> list[Query]: ...
+
+    @property
+    def has_form(self) -> bool:
+        return self._body.form() is not None
+
+    def grammar(self) -> str | None:
+        """Of the answers. This may take a while."""
+        form = self._body.form()
+        return (
+            grammar_of(form[1], self.service.router.planner.vocabulary, form[0]) if form else None
+        )
+
+    @abstractmethod
+    def content(self, index: int, request: Request, deltas: Sequence[Delta], whole: bool) -> Json:
+        """A choice's own fields, for its next deltas."""
+
+    def about_prompt(self, request: Request) -> Json:
+        wanted = self._body.return_token_ids
+        return {"prompt_token_ids": request.plan.prompt.token_ids} if wanted else {}
+
+    def token_text(self, token: int) -> tuple[str, bytes]:
+        data = self.service.router.planner.vocabulary.bytes_of(token)
+        return data.decode(errors="replace"), data
+
+    async def whole(self) -> Json:
+        await self._accept()
+        answers: dict[tuple[int, int], list[Delta]] = defaultdict(list)
+        async with aclosing(self._deltas()) as deltas:
+            async for number, delta in deltas:
+                answers[number, delta.index].append(delta)
+        return {
+            **self._head,
+            "object": self.kinds[0],
+            "choices": [self._choice(key[0], answers[key], whole=True) for key in sorted(answers)],
+            "usage": self._usage(),
+            **self.about_prompt(self._requests[0]),
+        }
+
+    async def chunks(self) -> AsyncGenerator[str, None]:
+        """The first comes with the first token: one before it would fake an early start."""
+        await self._accept()
+        options = self._body.stream_options or StreamOptions()
+        head = {**self._head, "object": self.kinds[1]}
+        extra = self.about_prompt(self._requests[0])
+        try:
+            async with aclosing(self._deltas()) as deltas:
+                async for number, delta in deltas:
+                    if options.continuous_usage_stats:
+                        extra["usage"] = self._usage()
+                    choice = self._choice(number, [delta], whole=False)
+                    yield json.dumps({**head, "choices": [choice], **extra})
+                    extra = {}
+        except Exception as error:
+            if not self._generated:
+                raise
+            yield json.dumps(describe(error)[1])
+        else:
+            if options.include_usage:
+                yield json.dumps({**head, "choices": [], "usage": self._usage()})
+        yield "[DONE]"
+
+    async def _accept(self) -> None:
+        router = self.service.router
+        queries, grammar = self.queries(), None
+        if self.has_form:
+            grammar = await asyncio.to_thread(self.grammar)
+        if queries[0].sampling.logprobs is not None:
+            await asyncio.to_thread(self.token_text, 0)  # the first builds a table
+        for number, query in enumerate(queries):
+            name = self._head["id"] + (f"-{number}" if number else "")
+            self._requests.append(await router.accept(name, replace(query, grammar=grammar)))
+
+    async def _deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        streams = [self._measured(number) for number in range(len(self._requests))]
+        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as deltas:
+            async for numbered in deltas:
+                self._generated += 1
+                yield numbered
+
+    async def _measured(self, number: int) -> AsyncGenerator[tuple[int, Delta], None]:
+        request = self._requests[number]
+        with self.service.metrics.watching(request) as note:
+            async with aclosing(self.service.router.stream(request)) as deltas:
+                async for delta in deltas:
+                    note(delta)
+                    yield number, delta
+
+    def _choice(self, number: int, deltas: Sequence[Delta], whole: bool) -> Json:
+        request = self._requests[number]
+        index = number * request.query.sampling.n + deltas[0].index
+        choice: Json = {"index": index, "finish_reason": deltas[-1].finish_reason}
+        if deltas[-1].stop_reason is not None:
+            choice["stop_reason"] = deltas[-1].stop_reason
+        choice |= self.content(index, request, deltas, whole)
+        if self._body.return_token_ids:
+            return choice | {"token_ids": [delta.token_id for delta in deltas]}
+        return choice
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.plan.prompt.token_ids) for request in self._requests)
+        cached = sum(request.cached_tokens or 0 for request in self._requests)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+async def _merged(
+    streams: Sequence[AsyncGenerator[tuple[int, Delta], None]],
+) -> AsyncGenerator[tuple[int, Delta], None]:
+    queue: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue(len(streams))
+
+    async def forward(stream: AsyncGenerator[tuple[int, Delta], None]) -> None:
+        try:
+            async with aclosing(stream):
+                async for numbered in stream:
+                    await queue.put(numbered)
+            await queue.put(None)
+        except Exception as error:
+            await queue.put(error)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    try:
+        for _ in tasks:
+            while (numbered := await queue.get()) is not None:
+                if isinstance(numbered, Exception):
+                    raise numbered
+                yield numbered
+    finally:
+        for task in tasks:
+            task.cancel()

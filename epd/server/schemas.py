@@ -1,0 +1,266 @@
+"""The bodies of requests, and what they mean to the router."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+
+from epd.errors import RequestError
+from epd.params.media import MediaOptions
+from epd.params.sampling import MAX_CHOICES, SamplingParams
+from epd.router.messages import MAX_MESSAGES, ChatMessage, conversation, request_error
+from epd.router.query import Chat, Query, Text, Tokens
+
+MAX_TOOLS = 128
+
+# Fields of OpenAI's or vLLM's that epd does not honour, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "documents": ([],),
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "kv_transfer_params": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "modalities": (["text"],),
+    "prediction": (),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "repetition_detection": (),
+    "return_prompt_text": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "structural_tag": (),
+    "suffix": ("",),
+    "thinking_token_budget": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "web_search_options": (),
+    "add_special_tokens": (False,),  # with messages
+}
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Body(BaseModel):
+    """Fields that no one has defined are ignored, as clients send many."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytearray) -> Self:
+        try:
+            body = cls.model_validate_json(data)
+        except ValidationError as error:
+            raise request_error(error) from None
+        for name, value in (body.model_extra or {}).items():
+            if name.startswith("guided_") and value is not None:
+                raise RequestError(f"{name:.40} is not supported. Use structured_outputs.", name)
+            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
+                raise RequestError(f"{name} is not supported. Leave it out.", name)
+        return body
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Generating(Body):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    n: int | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop: Annotated[list[str] | None, BeforeValidator(_one_or_many)] = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    priority: int | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
+    request_id: str | None = None
+
+    default_max_tokens: ClassVar[int | None] = None
+
+    def form(self) -> tuple[str, dict[str, Any]] | None:
+        """The field that sets the answer's form, if any, and that form as `structured_outputs`."""
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            given = self.structured_outputs
+            return None if given is None else ("structured_outputs", given)
+        if self.structured_outputs is not None:
+            raise RequestError(
+                "Give response_format or structured_outputs, not both.", "response_format"
+            )
+        if wanted.type == "json_object":
+            return "response_format", {"json_object": True}
+        if wanted.json_schema is None or wanted.json_schema.schema_ is None:
+            raise RequestError("response_format.json_schema needs a schema.", "response_format")
+        return "response_format", {"json": wanted.json_schema.schema_}
+
+    def query(self, prompt: Chat | Text | Tokens, logprobs: int | None, **more: Any) -> Query:
+        names = SamplingParams.__slots__
+        given = {
+            n: v for n, v in self if n in names and n in Generating.model_fields and v is not None
+        }
+        lengths = self.max_completion_tokens, self.max_tokens, self.default_max_tokens
+        given["max_tokens"] = next((length for length in lengths if length is not None), None)
+        given.pop("structured_outputs", None)
+        sampling = SamplingParams(**given, logprobs=logprobs)
+        return Query(
+            prompt, sampling, cache_salt=self.cache_salt or "", priority=self.priority or 0, **more
+        )
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedFunction(BaseModel):
+    name: str
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class VideoIo(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    fps: float | None = None
+    num_frames: int | None = None
+
+
+class MediaIo(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    video: VideoIo = VideoIo()
+
+
+class Conversing(Body):
+    """The fields that make a conversation's prompt."""
+
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: MediaOptions | None = None
+    media_io_kwargs: MediaIo | None = None
+
+    def chat(self, messages: list[ChatMessage], with_tools: bool = True) -> Chat:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false.",
+                "continue_final_message",
+            )
+        tools = self.tools if with_tools else None
+        return Chat(
+            conversation(messages),
+            [tool.model_dump(exclude_none=True) for tool in tools or ()],
+            self.add_generation_prompt is not False,
+            bool(self.continue_final_message),
+            self.chat_template_kwargs or {},
+        )
+
+    def media_options(self) -> MediaOptions:
+        video = (self.media_io_kwargs or MediaIo()).video
+        try:  # to vLLM's clients, a num_frames of -1 sets no limit
+            count = None if video.num_frames == -1 else video.num_frames
+            sampling = MediaOptions(fps=video.fps, num_frames=count)
+        except ValidationError as error:
+            raise request_error(error, "media_io_kwargs", "video") from None
+        return sampling.model_copy(update=(self.mm_processor_kwargs or MediaOptions()).given)
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class ChatRequest(Generating, Conversing):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class CompletionRequest(Generating):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    logprobs: StrictInt | None = None
+    echo: bool | None = None
+    add_special_tokens: bool = True
+
+    default_max_tokens = 16
+
+    def prompts(self) -> list[Text | Tokens]:
+        given: list[Any] = [self.prompt]
+        if self.prompt and isinstance(self.prompt, list) and not isinstance(self.prompt[0], int):
+            given = self.prompt
+        if len(given) * max(self.n or 1, 1) > MAX_CHOICES and len(given) > 1:
+            raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
+        return [
+            Text(each, (), self.add_special_tokens) if isinstance(each, str) else Tokens(each)
+            for each in given
+        ]
+
+
+class TokenizeRequest(Conversing):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    tokens: list[int]
+
+
+class ScaleRequest(Body):
+    topology: str

@@ -1,0 +1,1 @@
+"""Encode, prefill and decode as plain classes, and the worker that runs some of them."""

@@ -1,0 +1,40 @@
+"""How large a rank's pools may be. Ray enforces no memory limit, so each rank keeps its own."""
+
+from dataclasses import dataclass
+
+from epd.config import Config, Role
+from epd.errors import ConfigError
+
+_HOST_KV_LIMIT = 4 << 30
+_GPU_WORKSPACE = 3 << 29  # the CUDA context and a step's activations
+_HOST_WORKSPACE = 1 << 27
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Of a rank's device. What is free plays no part: that depends on who loaded first."""
+
+    total: int
+    used: int  # by this rank: its weights, and its encoder cache and pixel ring
+    gpu_share: float | None  # None on a CPU
+
+
+def room_for_kv(config: Config, role: Role, memory: Memory) -> int:
+    """Raises ConfigError if what the rank has loaded is already above its budget."""
+    own = config.role(role).memory_bytes
+    if memory.gpu_share is not None:
+        share = int(memory.total * memory.gpu_share * config.gpu_memory_utilization)
+        budget, workspace = min(share, own or share), _GPU_WORKSPACE
+        remedy = "its num_gpus, its memory_bytes or --gpu-memory-utilization"
+    elif own:
+        budget, workspace, remedy = int(own), _HOST_WORKSPACE, "its memory_bytes"
+    else:
+        default = min(memory.total // 8, _HOST_KV_LIMIT) // config.ranks(role)
+        return config.kv_cache_bytes or default
+    needed = memory.used + workspace + (0 if role == "E" else config.kv_cache_bytes or 0)
+    if needed >= budget:
+        raise ConfigError(
+            f"{role} needs more than {needed / 2**30:.2f} GiB, and its budget is "
+            f"{budget / 2**30:.2f} GiB. Raise {remedy}."
+        )
+    return config.kv_cache_bytes or budget - needed

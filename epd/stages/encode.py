@@ -1,0 +1,234 @@
+"""The encode stage: pixels to embeddings, once for each item however many ask."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from epd.errors import EpdError, WorkerError
+from epd.models.family import PartPixels, VisionTower
+from epd.models.recipe import Box
+from epd.params.handles import Reach
+from epd.params.handover import DisaggregatedParams, EncodedItem
+from epd.params.prompt import MediaItem
+from epd.stages.encoder_cache import EncoderCache, Entry, PartKey, parts_of
+from epd.stages.messages import (
+    Consumer,
+    Emit,
+    Encode,
+    Encoded,
+    Failed,
+    NeedPixels,
+    StageCounts,
+    SupplyPixels,
+    Timed,
+)
+from epd.stages.pixel_inbox import Delivery, PixelInbox
+from epd.stages.stage import Work
+from epd.transfer.exports import Payload
+from epd.transfer.pulls import Pull
+from epd.transfer.region import Bytes
+from epd.transfer.transfers import Transfers
+
+# Pixels are ten times their embeddings, so they are asked for only a few batches ahead.
+_BACKLOG_BATCHES = 16
+
+
+@dataclass(slots=True)
+class _Request:
+    command: Encode
+    entries: dict[PartKey, Entry] | None = None  # None until the cache has room
+    answered: bool = False
+    since: float | None = field(default_factory=time.time)  # None once a part of it has run
+
+
+@dataclass(frozen=True, slots=True)
+class _Landed:
+    pixels: Bytes
+    keep: Box | None
+    delivery: Delivery
+
+
+class EncodeStage:
+    def __init__(
+        self,
+        tower: VisionTower,
+        cache: EncoderCache,
+        inbox: PixelInbox,
+        transfers: Transfers,
+        emit: Emit,
+        max_batch_tokens: int,
+    ) -> None:
+        self.counts = StageCounts()
+        self._tower = tower
+        self._cache = cache
+        self._inbox = inbox
+        self._transfers = transfers
+        self._emit = emit
+        self._max_batch_tokens = max_batch_tokens
+        self._requests: dict[str, _Request] = {}
+        self._asked: dict[PartKey, Entry] = {}
+        self._queue: dict[Entry, _Landed] = {}
+
+    @property
+    def requests(self) -> Collection[str]:
+        return self._requests
+
+    def submit(self, command: Encode) -> None:
+        self._cache.check_fits(parts := parts_of(command.items))
+        self._requests[command.request_id] = _Request(command)
+        self.counts.cache_queries += len(parts)
+        self.counts.cache_hits += sum(key in self._cache for key in parts)
+
+    def supply(self, command: SupplyPixels) -> None:
+        if command.request_id in self._requests:
+            self._inbox.expect(command)
+
+    def advance(self) -> None:
+        for delivery, pull in self._inbox.collect():
+            self._land(delivery, pull)
+            self._inbox.release(delivery)
+        for request in list(self._requests.values()):
+            if request.entries is None:
+                request.entries = self._cache.acquire(parts_of(request.command.items))
+                if request.entries is None:
+                    return  # in order, or small requests would starve a large one
+            if not request.answered:
+                self._serve(request, request.entries)
+
+    def release(self, request_id: str) -> None:
+        request = self._requests.pop(request_id, None)
+        entries = list((request.entries or {}).values()) if request else []
+        self._inbox.cancel(request_id)
+        self._cache.release(entries)
+        for entry in entries:
+            if self._asked.get(entry.key) is entry and entry.filler == request_id:
+                del self._asked[entry.key]
+                entry.filler = None  # another request that waits for it is asked instead
+            if not entry.holders and (landed := self._queue.pop(entry, None)):
+                self._inbox.release(landed.delivery)
+
+    def next_work(self) -> Work[Sequence[Tensor]] | None:
+        """The oldest parts that fit one batch, whichever requests they belong to."""
+        batch: dict[Entry, _Landed] = {}
+        room = self._max_batch_tokens
+        for entry in list(self._queue):
+            if (room := room - entry.tokens) < 0 and batch:
+                break
+            batch[entry] = self._queue.pop(entry)
+        if not batch:
+            return None
+        self._cache.hold(batch)
+        self._count(batch)
+        return Work(
+            partial(self._encode, batch),
+            partial(self._commit, batch, time.time()),
+            partial(self._fail, batch),
+        )
+
+    def _land(self, delivery: Delivery, pull: Pull) -> None:
+        request_id, mm_hash = delivery.command.request_id, delivery.command.mm_hash
+        if pull.error:
+            self._emit(Failed(request_id, pull.error))
+            return
+        span = delivery.start, time.time(), pull.transport, pull.nbytes
+        self._emit(Timed(request_id, "pull_pixels", *span))
+        for part, pixels in delivery.parts():
+            if entry := self._asked.pop((mm_hash, part.index), None):
+                delivery.holders += 1
+                self._queue[entry] = _Landed(pixels, part.keep, delivery)
+
+    def _serve(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
+        request_id, consumer = request.command.request_id, request.command.consumer
+        if error := next((entry.error for entry in entries.values() if entry.error), None):
+            self._emit(Failed(request_id, error))
+        elif not all(entry.ready for entry in entries.values()):
+            self._ask_for_pixels(request_id, [e for e in entries.values() if e.unclaimed])
+        elif consumer is None:  # the entries stay held, for this worker's prefill to find
+            request.answered = True
+            self._emit(Encoded(request_id, DisaggregatedParams()))
+        else:
+            items = self._export(request_id, request.command.items, entries, consumer)
+            self.release(request_id)  # from here on the leases hold them
+            params = DisaggregatedParams(ec_items=items, agents=self._transfers.agents)
+            self._emit(Encoded(request_id, params))
+
+    def _ask_for_pixels(self, request_id: str, missing: list[Entry]) -> None:
+        for mm_hash in dict.fromkeys(entry.key[0] for entry in missing):
+            backlog = sum(entry.tokens for entry in (*self._asked.values(), *self._queue))
+            if backlog >= _BACKLOG_BATCHES * self._max_batch_tokens:
+                return
+            wanted = {entry.key: entry for entry in missing if entry.key[0] == mm_hash}
+            for entry in wanted.values():
+                entry.filler = request_id
+            self._asked |= wanted
+            self._emit(NeedPixels(request_id, mm_hash, tuple(index for _, index in wanted)))
+
+    def _export(
+        self,
+        holder: str,
+        items: Sequence[MediaItem],
+        entries: dict[PartKey, Entry],
+        consumer: Consumer,
+    ) -> dict[str, EncodedItem]:
+        cache = self._cache
+        cache.hold(entries.values())
+        payloads = [
+            Payload([(cache.region, cache.extents(entry))], partial(cache.release, [entry]))
+            for entry in entries.values()
+        ]
+        crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
+        exported = self._transfers.exports.export(
+            payloads, holder, Reach() if crowded else consumer.reach
+        )
+        handles = dict(zip(entries, exported, strict=True))
+        return {
+            item.mm_hash: EncodedItem(
+                tuple(handles[key] for key in parts_of([item])),
+                item.part_tokens,
+                item.grid,
+                cache.width,
+                cache.dtype,
+                cache.model,
+                item.time_step,
+            )
+            for item in items
+        }
+
+    def _count(self, batch: dict[Entry, _Landed]) -> None:
+        self.counts.batches += 1
+        self.counts.batched += len(batch)
+        for entry in batch:
+            if (request := self._requests.get(entry.filler or "")) and request.since:
+                self.counts.started += 1
+                self.counts.queue_seconds += time.time() - request.since
+                request.since = None
+
+    def _encode(self, batch: dict[Entry, _Landed]) -> Sequence[Tensor]:
+        device = self._cache.table.device
+        parts = [PartPixels(torch.from_numpy(p.pixels).to(device), p.keep) for p in batch.values()]
+        outputs = self._tower(parts)
+        for entry, output in zip(batch, outputs, strict=True):
+            if len(output) != entry.tokens:
+                raise WorkerError(f"A part gave {len(output)} tokens; {entry.tokens} were planned.")
+        return outputs
+
+    def _commit(self, batch: dict[Entry, _Landed], start: float, outputs: Sequence[Tensor]) -> None:
+        for entry, output in zip(batch, outputs, strict=True):
+            self._cache.write(entry, output)
+        for request_id in {entry.filler for entry in batch if entry.filler}:
+            self._emit(Timed(request_id, "encode", start, time.time()))
+        self._let_go(batch)
+
+    def _fail(self, batch: dict[Entry, _Landed], error: EpdError) -> None:
+        for entry in batch:
+            self._cache.fail(entry, error)
+        self._let_go(batch)
+
+    def _let_go(self, batch: dict[Entry, _Landed]) -> None:
+        self._cache.release(batch)
+        for landed in batch.values():
+            self._inbox.release(landed.delivery)

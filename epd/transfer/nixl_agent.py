@@ -1,0 +1,146 @@
+"""READs between processes, through NIXL. Use an agent from one thread at a time."""
+
+import os
+import sys
+import uuid
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from epd.errors import LeaseExpired, TransferFailed
+from epd.params.handles import Extent, NixlHandle
+from epd.transfer.extents import locate, pair
+from epd.transfer.leases import Lease, LeaseTable
+from epd.transfer.region import Place, Region
+
+_KEY_BYTES = 8
+
+_Side = tuple[list[tuple[int, int, int]], str]  # address, length and device of each run; memory
+
+
+def _import_nixl() -> Any:
+    """Beside a CPU build of torch, NIXL would import all of it to ask for its CUDA version.
+
+    That costs the gateway a second and 200 MB, so the question is made to fail.
+    """
+    os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+    modules: dict[str, Any] = sys.modules
+    if hidden := not modules.keys() & {"torch", "nixl"}:
+        modules["torch.version"] = None
+    try:
+        import nixl
+    finally:
+        if hidden:
+            del modules["torch.version"]
+    return nixl
+
+
+class NixlAgent:
+    def __init__(self, worker: str, leases: LeaseTable) -> None:
+        """Raises ImportError where NIXL is not installed."""
+        nixl = _import_nixl()
+        self.name = f"{worker}-{uuid.uuid4().hex[:12]}"  # a restarted worker is another peer
+        # The progress thread would burn a core while idle. The owner calls `notifications` instead.
+        config = nixl.nixl_agent_config(
+            enable_prog_thread=False, sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+        )
+        self._agent = nixl.nixl_agent(self.name, config)
+        self._leases = leases
+        self._peers: set[str] = set()
+        self._landing = np.zeros(len(leases.keys), np.int64)  # where peers' keys are read to
+        self._free_landings = list(range(len(self._landing)))
+        for table in (leases.keys, self._landing):
+            self._agent.register_memory([(table.ctypes.data, table.nbytes, 0, "")], "DRAM")
+
+    def register(self, place: Place) -> None:
+        """Do this before `metadata`: a peer can read only what that lists."""
+        memory = (place.address, place.nbytes, place.device_index, "")
+        self._agent.register_memory([memory], place.memory)
+
+    def metadata(self) -> bytes:
+        return bytes(self._agent.get_agent_metadata())
+
+    def connect(self, name: str, metadata: bytes) -> None:
+        if name == self.name or name in self._peers:
+            return
+        try:
+            self._agent.add_remote_agent(metadata)
+            self._agent.make_connection(name)
+        except Exception as error:  # NIXL's errors share no base of their own
+            raise TransferFailed(f"Could not connect to {name}: {error}") from error
+        self._peers.add(name)
+
+    def disconnect(self, name: str) -> None:
+        """No read from it may be in flight."""
+        self._peers.discard(name)
+        with suppress(Exception):  # NIXL may have forgotten it already
+            self._agent.remove_remote_agent(name)
+
+    def handle(self, runs: Iterable[tuple[Region, list[Extent]]], lease: Lease) -> NixlHandle:
+        pieces = tuple(region.piece(extents, self.name) for region, extents in runs)
+        return NixlHandle(self.name, pieces, self._leases.address(lease.slot), lease.key)
+
+    def notifications(self) -> list[int]:
+        """The keys of leases that were pulled. This call also lets peers' READs make progress."""
+        messages = self._agent.get_new_notifs().values()
+        return [int.from_bytes(message, "little") for batch in messages for message in batch]
+
+    def read(
+        self, handle: NixlHandle, wanted: list[Extent], place: Place, targets: list[Extent]
+    ) -> Iterator[None]:
+        """Read `wanted` of the payload into `targets`. Yields while it must wait."""
+        payload = [extent for piece in handle.pieces for extent in piece.extents]
+        pieces = [number for number, piece in enumerate(handle.pieces) for _ in piece.extents]
+        copies = defaultdict(list)
+        for index, *copy in locate(payload, pair(wanted, targets)):
+            copies[pieces[index]].append(copy)
+        for number, runs in copies.items():
+            piece = handle.pieces[number]
+            local = [(place.address + at, n, place.device_index) for _, at, n in runs]
+            remote = [(at, n, piece.device_index) for at, _, n in runs]
+            yield from self._read(piece.agent, (local, place.memory), (remote, piece.memory))
+
+    def finish(self, handle: NixlHandle) -> Iterator[None]:
+        """After every read of the payload: check that it was good, and let the owner go on."""
+        # On one host a READ needs nothing from the owner, so it also succeeds on memory that was
+        # reused meanwhile. A key that is still there proves that it was not.
+        if (yield from self._read_key(handle)) != handle.key:
+            raise LeaseExpired(
+                f"A handle of {handle.owner} had expired, or was used or released before."
+            )
+
+    def _read_key(self, handle: NixlHandle) -> Generator[None, None, int]:
+        while not self._free_landings:
+            yield
+        slot = self._free_landings.pop()
+        self._landing[slot] = 0
+        local = [(self._landing.ctypes.data + slot * _KEY_BYTES, _KEY_BYTES, 0)]
+        remote = [(handle.key_address, _KEY_BYTES, 0)]
+        done = handle.key.to_bytes(_KEY_BYTES, "little")
+        try:
+            yield from self._read(handle.owner, (local, "DRAM"), (remote, "DRAM"), done)
+            return int(self._landing[slot])
+        finally:
+            self._free_landings.append(slot)
+
+    def _read(self, owner: str, local: _Side, remote: _Side, notify: bytes = b"") -> Iterator[None]:
+        agent, transfer = self._agent, None
+        try:
+            sides = [agent.get_xfer_descs(*side) for side in (local, remote)]
+            transfer = agent.initialize_xfer("READ", *sides, owner, notify)
+            state = agent.transfer(transfer)
+            while state == "PROC":
+                yield
+                state = agent.check_xfer_state(transfer)
+        except Exception as error:
+            self._peers.discard(owner)  # NIXL forgets a peer that failed; the next pull reconnects
+            raise TransferFailed(f"A read from {owner} failed: {error}") from error
+        finally:
+            if transfer is not None:
+                with suppress(Exception):
+                    transfer.release()
+        if state != "DONE":
+            raise TransferFailed(f"A read from {owner} failed.")

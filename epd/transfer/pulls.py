@@ -1,0 +1,157 @@
+"""Bring the bytes behind handles into regions, by whichever transport each handle names."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from epd.errors import EpdError, HandoverError, TransferFailed
+from epd.params.handles import Extent, Handle, InlineHandle, NixlHandle, ShmHandle, Transport
+from epd.transfer.extents import total
+from epd.transfer.nixl_agent import NixlAgent
+from epd.transfer.peer import PeerRegion
+from epd.transfer.region import LocalRegion
+from epd.transfer.shm import SharedMemory
+
+Agents = Mapping[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """Fill `targets` of `region` with `wanted` of a handle's payload, or else with all of it."""
+
+    handle: Handle
+    region: LocalRegion | PeerRegion
+    targets: list[Extent]
+    wanted: list[Extent] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Pull:
+    """Reads that succeed or fail together."""
+
+    transport: Transport
+    nbytes: int
+    start: float
+    on_settled: Callable[["Pull"], None]
+    in_flight: list[Iterator[None]]
+    afterwards: list[Iterator[None]]
+    error: EpdError | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether the data has landed and is what the producer exported."""
+        return not self.in_flight and self.error is None
+
+
+class Pulls:
+    def __init__(
+        self,
+        agent: NixlAgent | None,
+        shm: SharedMemory | None,
+        timeout: float,
+        clock: Callable[[], float],
+    ) -> None:
+        self.bytes: Counter[Transport] = Counter()
+        self.seconds: dict[Transport, float] = {}
+        self.open: list[Pull] = []
+        self._agent = agent
+        self._shm = shm
+        self._timeout = timeout
+        self._clock = clock
+
+    def pull(
+        self,
+        reads: Sequence[Read],
+        agents: Agents,
+        on_settled: Callable[[Pull], None],
+        finish: bool = True,
+    ) -> Pull:
+        """Leave the targets alone until `on_settled`: a read that timed out may still write.
+
+        Without `finish` the handles stay open and unchecked, for another rank to finish.
+        """
+        handles = {id(read.handle): read.handle for read in reads if finish}
+        pull = Pull(
+            transport=reads[0].handle.transport,
+            nbytes=sum(total(read.targets) for read in reads),
+            start=self._clock(),
+            on_settled=on_settled,
+            in_flight=[self._read(read, agents) for read in reads],
+            afterwards=[self._finish(handle, agents) for handle in handles.values()],
+        )
+        self.open.append(pull)
+        return pull
+
+    def decline(self, handles: Iterable[Handle], agents: Agents) -> None:
+        """Tell their owners that these handles will not be pulled, if they are still open."""
+        if ends := [self._finish(handle, agents) for handle in handles]:
+            self.open.append(Pull("inline", 0, self._clock(), lambda _: None, ends, []))
+
+    def advance(self) -> bool:
+        """Returns whether a pull ended or failed."""
+        changes = [self._advance(pull) for pull in list(self.open)]
+        return any(changes)
+
+    def _advance(self, pull: Pull) -> bool:
+        earlier_error = pull.error
+        _step(pull)
+        if pull.succeeded:
+            pull.in_flight, pull.afterwards = pull.afterwards, []
+            _step(pull)
+        seconds = self._clock() - pull.start
+        if pull.succeeded and pull.nbytes:
+            self.bytes[pull.transport] += pull.nbytes
+            self.seconds[pull.transport] = self.seconds.get(pull.transport, 0) + seconds
+        if not pull.in_flight:
+            self.open.remove(pull)
+            pull.on_settled(pull)
+        elif pull.error is None and seconds > self._timeout:
+            pull.error = TransferFailed(f"A pull did not end within {self._timeout:g} s.")
+        return not pull.in_flight or pull.error is not earlier_error
+
+    def _read(self, read: Read, agents: Agents) -> Iterator[None]:
+        handle, region, size = read.handle, read.region, read.handle.nbytes
+        wanted = [(0, size)] if read.wanted is None else read.wanted
+        if total(wanted) != total(read.targets) or max(map(sum, wanted)) > size:
+            raise HandoverError(f"A handle of {size:,} bytes does not fit what it is meant for.")
+        if isinstance(region, PeerRegion):
+            yield from region.pull(handle, wanted, read.targets, agents)
+        elif isinstance(handle, InlineHandle):
+            region.copy_in(np.frombuffer(handle.data, np.uint8), wanted, read.targets)
+        elif isinstance(handle, ShmHandle):
+            region.copy_in(self._shared_memory().read(handle), wanted, read.targets)
+        else:
+            region.synchronize()
+            yield from self._linked(handle, agents).read(handle, wanted, region.place, read.targets)
+
+    def _finish(self, handle: Handle, agents: Agents) -> Iterator[None]:
+        if isinstance(handle, ShmHandle):
+            self._shared_memory().finish(handle)
+        elif isinstance(handle, NixlHandle):
+            yield from self._linked(handle, agents).finish(handle)
+
+    def _shared_memory(self) -> SharedMemory:
+        if self._shm is None:
+            raise HandoverError("A handle needs shared memory, which this worker does not use.")
+        return self._shm
+
+    def _linked(self, handle: NixlHandle, agents: Agents) -> NixlAgent:
+        if self._agent is None:
+            raise HandoverError("A handle needs NIXL, which this worker does not use.")
+        for name in agents.keys() & {handle.owner, *(piece.agent for piece in handle.pieces)}:
+            self._agent.connect(name, agents[name])
+        return self._agent
+
+
+def _step(pull: Pull) -> None:
+    for read in list(pull.in_flight):
+        try:
+            next(read)
+            continue
+        except StopIteration:
+            pass
+        except EpdError as error:
+            pull.error = pull.error or error
+        pull.in_flight.remove(read)

@@ -1,0 +1,34 @@
+"""A thread that keeps a process's transfers moving."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from epd.transfer.transfers import Transfers
+
+
+class Pump:
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="pump", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def transfers(self) -> Iterator[Transfers]:
+        with self._changed:
+            yield self._transfers
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self.transfers() as transfers:
+            self._closed = True
+            transfers.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with self._changed:
+            while not self._closed:
+                self._transfers.poll()
+                self._changed.wait(self._transfers.poll_seconds)

@@ -1,0 +1,104 @@
+"""One process's transports, and the exports and pulls that use them."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from epd.errors import ConfigError, TransferFailed
+from epd.params.handles import Reach, Transport
+from epd.transfer.exports import Exports
+from epd.transfer.leases import LeaseTable
+from epd.transfer.nixl_agent import NixlAgent
+from epd.transfer.pulls import Pulls
+from epd.transfer.region import LocalRegion
+from epd.transfer.shm import SharedMemory, default_folder
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 1.0  # a new link needs both ends to make progress for a while
+_POLL_SECONDS = 0.001
+# A peer's READ ends only if this side makes progress, even a READ whose lease has just ended.
+_IDLE_POLL_SECONDS = 0.1
+_SWEEP_SECONDS = 10.0
+
+
+class Transfers:
+    """Not thread-safe. Call `poll` every `poll_seconds`."""
+
+    def __init__(
+        self,
+        name: str,
+        transport: Transport | Literal["auto"],
+        timeout: float,
+        clock: Callable[[], float],
+        shm_folder: Path | None = None,
+    ) -> None:
+        self.leases = LeaseTable()
+        self._agent = agent = _open_nixl(name, self.leases, transport)
+        self._shm = None if transport == "inline" else SharedMemory(shm_folder or default_folder())
+        self._clock = clock
+        self._departed: set[str] = set()
+        self._connecting_until = self._next_sweep = 0.0
+        self.exports = Exports(self.leases, agent, self._shm, forced=transport != "auto")
+        self.pulls = Pulls(agent, self._shm, timeout, clock)
+        self.reach = Reach(agent is not None, self._shm.domain if self._shm else None)
+        self.name = agent.name if agent else name
+        self.agents: dict[str, bytes] = {}  # what a consumer needs to reach this replica
+
+    @property
+    def active(self) -> bool:
+        return bool(self.pulls.open or len(self.leases)) or self._clock() < self._connecting_until
+
+    @property
+    def poll_seconds(self) -> float:
+        return _POLL_SECONDS if self.active else _IDLE_POLL_SECONDS
+
+    def register(self, region: LocalRegion) -> None:
+        if self._agent:
+            self._agent.register(region.place)
+            self.agents = self.agents | {self.name: self._agent.metadata()}
+
+    def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
+        """Connect ahead of the first pull, which would otherwise pay for it and name a failure.
+
+        Links to those that have left are dropped as soon as no pull could be using them.
+        """
+        self._departed.update(departed)
+        if self._agent and joined:
+            self._connecting_until = self._clock() + _CONNECT_SECONDS
+            for name, metadata in joined.items():
+                with suppress(TransferFailed):
+                    self._agent.connect(name, metadata)
+
+    def release(self, holder: str) -> None:
+        self.leases.end_all(holder)
+
+    def poll(self) -> bool:
+        """Make progress. Returns whether a lease ended, or a pull ended or failed."""
+        if self._shm and self._clock() >= self._next_sweep:
+            self._next_sweep = self._clock() + _SWEEP_SECONDS
+            self._shm.sweep()
+        while self._agent and self._departed and not self.pulls.open:
+            self._agent.disconnect(self._departed.pop())
+        for key in (keys := self.exports.pulled()):
+            self.leases.end(key)
+        return self.pulls.advance() or bool(keys)
+
+    def close(self) -> None:
+        self.leases.end_all()
+        if self._shm:
+            self._shm.sweep()
+
+
+def _open_nixl(name: str, leases: LeaseTable, transport: str) -> NixlAgent | None:
+    if transport not in ("auto", "nixl"):
+        return None
+    try:
+        return NixlAgent(name, leases)
+    except Exception as error:  # not installed, or without a backend that works here
+        if transport == "nixl":
+            raise ConfigError(f"transport is nixl, but NIXL cannot be used ({error}).") from error
+        logger.info("%s cannot use NIXL (%s), and uses shared memory.", name, error)
+        return None

@@ -1,0 +1,91 @@
+"""What the gateway adds to a first token, and how many tokens one core of it relays."""
+
+import argparse
+import asyncio
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import transformers
+
+from tests.support.pictures import ask
+from tests.support.process import serve
+from tests.support.tiny import write_smolvlm
+
+STREAMS = 256
+TOKENS = 200
+
+
+async def stream(server, request_id, **fields):
+    """The seconds to the first token, and the count of tokens. The client is as light as can be."""
+    body = json.dumps(
+        {
+            "messages": ask(request_id),
+            "stream": True,
+            "ignore_eos": True,
+            "temperature": 0,
+            **fields,
+        }
+    )
+    head = f"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: {len(body)}"
+    head += f"\r\nX-Request-Id: {request_id}"
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
+    start = time.perf_counter()
+    writer.write(f"{head}\r\n\r\n{body}".encode())
+    await reader.readuntil(b"data: ")
+    first = time.perf_counter() - start
+    await asyncio.sleep(fields["max_tokens"] / 100)  # the socket holds them meanwhile
+    tokens = (await reader.read()).count(b'"choices"')
+    writer.close()
+    return first, tokens
+
+
+def added_to_first_token(server, name):
+    """All of the client's wait that was not prefill's forward pass, in milliseconds."""
+    first, _ = asyncio.run(stream(server, name, max_tokens=2))
+    spans = server.http.get(f"/cluster/requests/chatcmpl-{name}").json()["spans"]
+    [prefill] = [span for span in spans if span["name"] == "prefill"]
+    return 1000 * first - (prefill["end_ms"] - prefill["start_ms"])
+
+
+def relayed(server):
+    """Tokens a second of the gateway's CPU time, and a second of the clock."""
+
+    async def all_streams():
+        return await asyncio.gather(
+            *(stream(server, f"s{n}", max_tokens=TOKENS) for n in range(STREAMS))
+        )
+
+    gateway = psutil.Process(server.process.pid)
+    cpu, start = sum(gateway.cpu_times()[:2]), time.perf_counter()
+    tokens = sum(count for _, count in asyncio.run(all_streams()))
+    if tokens != STREAMS * TOKENS:
+        raise RuntimeError(f"{tokens} of {STREAMS * TOKENS} tokens came")
+    return tokens / (sum(gateway.cpu_times()[:2]) - cpu), tokens / (time.perf_counter() - start)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    transformers.logging.disable_progress_bar()
+    with serve() as server:
+        added = [added_to_first_token(server, f"r{n}") for n in range(10 + 20 * rounds)][10:]
+    print(f"Added to a first token: {statistics.median(added):.1f} ms (target: at most 10)")
+    # A model so small that the gateway is what limits the rate.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(write_smolvlm(Path(folder)), "--max-num-seqs", STREAMS) as server,
+    ):
+        by_cpu, by_clock = map(
+            statistics.median, zip(*(relayed(server) for _ in range(rounds)), strict=True)
+        )
+    print(f"Relayed over {STREAMS} streams: {by_cpu:,.0f} tokens a CPU second (target: 5,000)")
+    print(f"With the workers and the client on the same cores: {by_clock:,.0f} tokens a second")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+from functools import cache, cached_property
+
+import pytest
+from hypothesis import settings
+
+from epd.models.hub import open_model
+from tests.support import real
+from tests.support.local import serve_locally
+from tests.support.oracle import Oracle
+from tests.support.tiny import QWENS, WRITERS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+class TinyModel:
+    def __init__(self, name, folder):
+        self.name = name
+        self.folder = WRITERS[name](folder)
+
+    @cached_property
+    def oracle(self):
+        return Oracle(self.folder)
+
+    @cached_property
+    def family(self):
+        return open_model(str(self.folder))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A function from a family's name to its tiny model."""
+    return cache(lambda name: TinyModel(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session", params=WRITERS)
+def model(models, request):
+    return models(request.param)
+
+
+@pytest.fixture(scope="session", params=QWENS)
+def qwen(models, request):
+    return models(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(models):
+    return models("smolvlm").folder
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(models):
+    return models("smolvlm").oracle
+
+
+@pytest.fixture(scope="session")
+def real_oracle():
+    return Oracle(real.SMOLVLM2)
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tiny):
+    with serve_locally(tiny) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def server(_shared_server):
+    """The tiny model as 1E1P1D. After every test it must answer, and hold nothing."""
+    for worker in _shared_server.local.values():
+        worker.commands.clear()
+        worker.batches.clear()
+    yield _shared_server
+    for worker in _shared_server.local.values():
+        worker.tamper = lambda command: command
+    _shared_server.assert_nothing_held()
+    assert _shared_server.http.get("/health").status_code == 200

@@ -1,0 +1,98 @@
+import pytest
+import torch
+import transformers
+
+from epd.engine.sampler import sample
+from epd.engine.scores import Draw, adjust
+from epd.params.sampling import Sampling
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
+DRAWS = 10_000
+LOGITS = torch.randn(12, 1000, generator=torch.Generator().manual_seed(0))
+
+
+def draw(choice=0, prompt=(), output=(), allowed=None, **settings):
+    return Draw(Sampling(max_tokens=99, **settings), choice, prompt, output, allowed)
+
+
+def adjusted(*draws):
+    adjust(logits := LOGITS[: len(draws)].clone(), draws)
+    return logits
+
+
+@pytest.mark.parametrize("vary", ["seed", "choice", "position"])
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.1, 0.4, 0.05, 0.25, 0.2]),
+        ({"temperature": 0.5}, [0.01, 0.16, 0.0025, 0.0625, 0.04]),
+        ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"top_p": 0.0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
+        ({"min_p": 0.2, "top_k": 99}, [0.1, 0.4, 0, 0.25, 0.2]),
+        ({"temperature": 1e-40}, [0, 1, 0, 0, 0]),
+    ],
+)
+@pytest.mark.slow
+def test_draws_follow_the_distribution(vary, settings, weights):
+    def varied(n):
+        return {"position": {"output": range(n)}}.get(vary, {vary: n})
+
+    draws = [draw(**settings, **varied(n)) for n in range(DRAWS)]
+    picks = sample(PROBABILITIES.log().repeat(DRAWS, 1), draws)
+    shares = torch.tensor([token for token, _ in picks]).bincount(minlength=5) / DRAWS
+    expected = torch.tensor(weights) / sum(weights)
+    assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / DRAWS).sqrt()).all()
+
+
+def test_a_draw_does_not_depend_on_the_rest_of_its_batch():
+    draws = [
+        draw(
+            output=range(n),
+            temperature=n % 3,
+            top_p=[1, 0.3][n % 2],
+            top_k=[0, 5, 50, 0][n % 4],
+            min_p=[0, 0, 0.2, 0, 0][n % 5],
+            presence_penalty=n % 2,
+            logit_bias={n: 2.0} if n % 3 else {},
+            logprobs=[None, 0, 3][n % 3],
+            seed=n,
+        )
+        for n in range(12)
+    ]
+    alone = [sample(row[None].clone(), [each])[0] for row, each in zip(LOGITS, draws, strict=True)]
+    assert sample(LOGITS.clone(), draws) == alone
+
+
+def test_the_repetition_penalty_is_transformers():
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(1.7)
+    expected = penalise(torch.tensor([[1, 2, 3, 3, 8, 9]]), LOGITS[1:2])
+    scores = adjusted(
+        draw(output=[4]), draw(prompt=[1, 2, 3], output=[3, 8, 9], repetition_penalty=1.7)
+    )
+    torch.testing.assert_close(scores, torch.cat([LOGITS[:1], expected]))
+
+
+def test_presence_and_frequency_count_the_answer_and_not_the_prompt():
+    penalised = draw(
+        prompt=[1],
+        output=[2, 3, 3],
+        presence_penalty=0.5,
+        frequency_penalty=0.25,
+        logit_bias={0: 4},
+    )
+    change = adjusted(draw(), penalised) - LOGITS[:2]
+    assert change[1, :5].tolist() == pytest.approx([4, 0, -0.75, -1, 0], abs=1e-6)
+    assert change.count_nonzero() == 3
+
+
+def test_an_end_token_waits_for_min_tokens_unless_the_grammar_allows_no_other():
+    best = int(LOGITS[0].argmax())
+    only_best = (1 << best).to_bytes(128, "little")
+
+    def token(**settings):
+        greedy = draw(temperature=0, min_tokens=2, end_tokens={best}, **settings)
+        return sample(LOGITS[:1].clone(), [greedy])[0][0]
+
+    assert token(output=[1]) != best == token(output=[1, 2]) == token(allowed=only_best)

@@ -1,0 +1,1 @@
+"""What several test files use: models, pictures, the oracle and running servers."""

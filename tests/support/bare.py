@@ -1,0 +1,82 @@
+"""A family's planner, tower and decoder, run by hand with no worker around them."""
+
+import asyncio
+import math
+
+import numpy as np
+import torch
+
+from epd.config import Config
+from epd.engine.runner import Runner, StepInput
+from epd.engine.sequence import blocks_for
+from epd.kernels.batch import Segment
+from epd.kernels.reference import Kernels
+from epd.llm.inputs import query_of
+from epd.media.items import pixel_bytes
+from epd.models.decoder import Decoder
+from epd.models.family import PartPixels
+from epd.models.ranks import Ranks
+from epd.models.weights import Weights
+from epd.router.planner import Planner
+
+REFERENCE = Kernels(torch.device("cpu"), torch.float32)
+
+
+class Bare:
+    def __init__(self, family, kernels=REFERENCE, **settings):
+        self.family, self.kernels = family, kernels
+        self.planner = Planner(family, Config(**settings))
+        self._tower = None
+
+    def plan(self, messages, **options):
+        query = query_of({"messages": messages, "mm_processor_kwargs": options})
+        return asyncio.run(self.planner.plan(query, context=100_000))
+
+    def pixels(self, plan):
+        """Each part's, in the prompt's order."""
+        parts = []
+        for item in map(plan.media.get, plan.prompt.hashes):
+            own, items = item.plan.recipe.parts, self.planner.items
+            items.render(
+                item, own, flat := np.full(pixel_bytes(own), 77, np.uint8), items.deadline()
+            )
+            arrays = np.split(flat, np.cumsum([math.prod(part.shape) for part in own]))
+            parts += [
+                PartPixels(
+                    torch.from_numpy(array).view(part.shape).to(self.kernels.device), part.keep
+                )
+                for array, part in zip(arrays, own, strict=False)
+            ]
+        return parts
+
+    def embeddings(self, plan):
+        self._tower = self._tower or self.family.load_tower(Weights.of(self.family), self.kernels)
+        return self._tower(self.pixels(plan))
+
+    def logits(self, plan):
+        ids, positions = plan.prompt.token_ids, plan.params.mrope_position_ids
+        decoder = Decoder(self.family.decoder, Weights.of(self.family), self.kernels, Ranks())
+        runner = Runner(decoder, blocks := blocks_for(len(ids)))
+        spans = [span for item in plan.prompt.items for span in item.spans]
+        step = StepInput(
+            [Segment(0, len(ids), range(blocks))],
+            ids,
+            [row for span in spans for row in range(span.start, span.end)],
+            range(len(ids)),
+            None if positions is None else np.array(positions).T,
+        )
+        return runner.forward(step, torch.cat(list(self.embeddings(plan))))
+
+
+def levels(values, processor):
+    """transformers' normalised values, with channels last, as the uint8 levels they came from."""
+    mean, std = torch.tensor(processor.image_mean), torch.tensor(processor.image_std)
+    return ((values * std + mean) * 255).round().to(torch.uint8)
+
+
+def qwen_frames(values, grid, processor):
+    """Undo Qwen's patch order: [frame, height, width, 3]."""
+    (groups, rows, columns), patch = grid.tolist(), processor.patch_size
+    cells = values.view(groups, rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)
+    frames = cells.permute(0, 6, 1, 3, 7, 2, 4, 8, 5).reshape(-1, rows * patch, columns * patch, 3)
+    return levels(frames, processor)

@@ -1,0 +1,232 @@
+"""The whole product in this process, but for Ray: real stages, NIXL, router and uvicorn."""
+
+import asyncio
+import os
+import queue
+import tempfile
+import threading
+import uuid
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from epd.cluster.deployment import Blueprint, Deployment
+from epd.cluster.group import Group
+from epd.config import Config
+from epd.errors import WorkerLost
+from epd.router.pixels import PixelSource
+from epd.router.router import Router
+from epd.router.workers import RankInfo, WorkerInfo
+from epd.server.app import Server, bind, url_of
+from epd.stages.assembly import Seat, assemble, assemble_follower
+from epd.stages.cores import CoreShare
+from epd.stages.worker import Worker
+from tests.support.endpoint import Endpoint, at_once
+
+CPU = torch.device("cpu")
+# The tiny models' tensors are so small that they would otherwise travel inline.
+SETTINGS = {"dtype": "float32", "transport": "nixl"}
+
+
+class Gate:
+    """Stops whoever passes, while it is shut."""
+
+    def __init__(self):
+        self.reached = threading.Event()
+        self.passes = 0
+        self.after = None, None  # so many passes, call this
+        self._open = threading.Event()
+        self._open.set()
+
+    @property
+    def is_open(self):
+        return self._open.is_set()
+
+    def __call__(self):
+        self.passes += 1
+        if self.passes == self.after[0]:
+            self.after[1]()
+        self.reached.set()
+        self._open.wait()
+
+    @contextmanager
+    def shut(self):
+        self._open.clear()
+        self.reached.clear()
+        try:
+            yield self
+        finally:
+            self._open.set()
+
+
+class LocalWorker:
+    """Tests can hold its forward passes and its transfers, and see or change its commands."""
+
+    def __init__(self, family, config, worker_id, role, folder):
+        size, meeting = config.ranks(role), folder / uuid.uuid4().hex
+
+        def load(rank):
+            group = Group(meeting, rank, size, CPU)
+            seat = Seat(worker_id, role, CPU, getattr(torch, config.dtype), ranks=group)
+            return (assemble_follower if rank else assemble)(family, config, seat)
+
+        (self.pipeline, self.capacity), *self.followers = at_once(load, range(size))
+        ranks = tuple(RankInfo("here", os.getpid(), n, size, "cpu", ()) for n in range(size))
+        self.info = WorkerInfo(worker_id, role, ranks, self.capacity.reach)
+        self.compute, self.transfer = Gate(), Gate()
+        self.commands, self.batches = [], []
+        self.sent = self.taken = 0
+        self.answers_pings = True
+        self.tamper = lambda command: command
+        self._install_gates()
+        self.worker = Worker(self.pipeline, CoreShare(folder / "cores", 1))
+
+    def send(self, command):
+        self.commands.append(command)
+        self.sent = self.taken = self.sent + 1
+        if command := self.tamper(command):
+            self.worker.submit([command])
+
+    def die(self):
+        self.worker._halt("it was killed")
+
+    def stop(self):
+        self.worker.stop()
+        for follower in self.followers:
+            follower.join()
+
+    async def events(self):
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue()
+
+        def relay():
+            try:
+                for events in self.worker.events():
+                    loop.call_soon_threadsafe(inbox.put_nowait, events)
+            except WorkerLost as error:
+                if not loop.is_closed():
+                    loop.call_soon_threadsafe(inbox.put_nowait, error)
+
+        threading.Thread(target=relay, daemon=True).start()
+        while isinstance(events := await inbox.get(), list):
+            yield events
+        raise events
+
+    async def load(self):
+        return self.worker.load()
+
+    async def counts(self):
+        return self.worker.counts()
+
+    async def ping(self):
+        while not self.answers_pings:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    def _install_gates(self):
+        next_work, transfers = self.pipeline.next_work, self.pipeline.transfers
+        poll = transfers.poll
+
+        def gated_work():
+            def run():
+                self.batches.append(work.run.args[0])
+                self.compute()
+                return work.run()
+
+            return (work := next_work()) and replace(work, run=run)
+
+        def gated_poll():  # runs under the worker's lock, so it skips its turn and does not wait
+            if self.transfer.is_open:
+                return poll()
+            if transfers.pulls.open:
+                self.transfer.reached.set()
+            return False
+
+        self.pipeline.next_work, transfers.poll = gated_work, gated_poll
+
+
+class LocalLauncher:
+    def __init__(self, blueprint, folder):
+        self.workers = {}  # the latest of each id
+        self.started = []
+        self.room = 1000  # for so many workers
+        self.launch = Gate()
+        self.on_start = lambda worker: None
+        self._blueprint, self._folder = blueprint, folder
+        self._running, self._stopping = set(), []
+
+    def lack(self, replicas, instead):
+        wanted = sum(replicas.values()) + (0 if instead else len(self._running))
+        return "there is no room" if wanted > self.room else None
+
+    async def plan(self, replicas):
+        assert not self.lack(replicas, instead=False)
+
+    async def start(self, worker_id, role):
+        def load():
+            self.launch()
+            return LocalWorker(model.family, model.config, worker_id, role, self._folder)
+
+        model = self._blueprint
+        self.workers[worker_id] = worker = await asyncio.to_thread(load)
+        self.started.append(worker)
+        self.on_start(worker)
+        self._running.add(worker)
+        return worker, worker.capacity.kv_tokens
+
+    def stop(self, worker):
+        self._running.remove(worker)
+        self._stopping.append(thread := threading.Thread(target=worker.stop))
+        thread.start()
+
+    def close(self):
+        for worker in list(self._running):
+            self.stop(worker)
+        for thread in self._stopping:
+            thread.join()
+
+
+@contextmanager
+def deploy_locally(blueprint):
+    """In place of `epd.cluster.deployment.deploy`."""
+    config, planner = blueprint.config, blueprint.planner
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        pixels = stack.enter_context(closing(PixelSource(planner.items, config)))
+        launcher = stack.enter_context(closing(LocalLauncher(blueprint, folder)))
+        yield Deployment(config, Router(planner, pixels, blueprint.context, config), launcher)
+
+
+@contextmanager
+def serve_locally(model, topology="1E1P1D", **settings):
+    """Yields an Endpoint, whose `local` has the workers by id. Checks that nothing stays held."""
+    config = Config(model=str(model), topology=topology, **SETTINGS | settings)
+    with ExitStack() as stack:
+        deployment = stack.enter_context(deploy_locally(Blueprint(config)))
+        listener = stack.enter_context(bind(config.host, 0))
+        started = queue.Queue()
+
+        async def serve():
+            try:
+                async with deployment.running() as supervisor:
+                    parts = deployment.router, supervisor, config, listener
+                    server = Server(*parts, lambda: started.put(server))
+                    await server.run_until_stopped()
+            except Exception as error:
+                started.put(error)
+
+        thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        if isinstance(server := started.get(timeout=60), Exception):
+            raise server
+        stack.callback(setattr, server, "should_exit", True)
+        endpoint = Endpoint(url_of(listener), settings.get("api_key"))
+        endpoint.launcher, endpoint.router = deployment.launcher, deployment.router
+        endpoint.local, endpoint.uvicorn = deployment.launcher.workers, server
+        yield endpoint
+        if not server.should_exit:
+            endpoint.assert_nothing_held()
+            with deployment.router.pixels.pump.transfers() as transfers:
+                assert len(transfers.leases) == 0

@@ -1,0 +1,106 @@
+"""What transformers makes of a request."""
+
+import base64
+import io
+import json
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import transformers
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+
+
+_PROCESSORS = {
+    "smolvlm": ("SmolVLM", "SmolVLM", "SmolVLM"),
+    "qwen2_vl": ("Qwen2VL", "Qwen2VL", "Qwen2VL"),
+    "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL", "Qwen2VL"),
+    "qwen3_vl": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "llava_next": ("LlavaNext", "LlavaNext", None),
+}
+_LAYOUT_KEYS = (
+    "image_seq_len",
+    "patch_size",
+    "vision_feature_select_strategy",
+    "num_additional_image_tokens",
+)
+
+
+def load_processor(model, with_video=False):
+    """With the PIL image processor. The video processor needs torchvision."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    if config.model_type not in _PROCESSORS:
+        return transformers.AutoProcessor.from_pretrained(model)
+    whole, image, video = _PROCESSORS[config.model_type]
+    cls = getattr(transformers, f"{whole}Processor")
+    settings, _ = cls.get_processor_dict(model)
+    parts = [
+        getattr(transformers, f"{image}ImageProcessorPil").from_pretrained(model),
+        transformers.AutoTokenizer.from_pretrained(model),
+    ]
+    if video:
+        parts.append(
+            getattr(transformers, f"{video}VideoProcessor").from_pretrained(model)
+            if with_video
+            else None
+        )
+    with mock.patch.object(cls, "check_argument_for_proper_class"):
+        layout = {key: settings[key] for key in _LAYOUT_KEYS if key in settings}
+        return cls(*parts, chat_template=settings["chat_template"], **layout)
+
+
+class Oracle:
+    def __init__(self, model, dtype=torch.float32):
+        self.processor = load_processor(model)
+        self.tokenizer = self.processor.tokenizer
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+        self._answers = {}
+
+    def inputs(self, messages, **options):
+        """`messages` are in OpenAI's form. All their images must have one `detail`."""
+        conversation, urls = [], []
+        for message in messages:
+            parts = message["content"]
+            parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
+            urls += [part["image_url"] for part in parts if part["type"] == "image_url"]
+            content = [part if part["type"] == "text" else {"type": "image"} for part in parts]
+            conversation.append({"role": message["role"], "content": content})
+        text = self.tokenizer.apply_chat_template(
+            conversation,
+            chat_template=self.processor.chat_template,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        if not urls:
+            started = text.startswith(self.tokenizer.bos_token or "\0")
+            return self.tokenizer([text], add_special_tokens=not started, return_tensors="pt")
+        files = [io.BytesIO(base64.b64decode(url["url"].partition(",")[2])) for url in urls]
+        options |= {"do_image_splitting": False} if urls[0]["detail"] == "low" else {}
+        images = [[Image.open(file).convert("RGB") for file in files]]
+        return self.processor(text=[text], images=images, return_tensors="pt", **options)
+
+    def generate(self, inputs, tokens, **options):
+        """Greedy, and on past any end token, as with `ignore_eos`."""
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=tokens,
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=None,
+            **options,
+        )
+        return output[:, inputs["input_ids"].shape[1] :].tolist()
+
+    def greedy(self, messages, tokens=32):
+        key = json.dumps([messages, tokens])
+        if key not in self._answers:
+            inputs = self.inputs(messages)
+            [generated] = self.generate(inputs, tokens)
+            self._answers[key] = Answer(inputs["input_ids"][0].tolist(), generated)
+        return self._answers[key]

@@ -1,0 +1,11 @@
+"""The published checkpoints that tests use. Run this module to download them."""
+
+from epd.config import DEFAULT_MODEL
+from epd.models.hub import open_model
+
+SMOLVLM2 = DEFAULT_MODEL
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+if __name__ == "__main__":
+    for name in (SMOLVLM2, SMOLVLM):
+        open_model(name)
