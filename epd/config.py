@@ -101,6 +101,14 @@ class RoleConfig(_Section):
     resources: dict[str, Annotated[float, Field(gt=0)]] = {}
     tensor_parallel_size: Count | None = None
 
+    @field_validator("resources")
+    @classmethod
+    def _are_custom(cls, resources: dict[str, float]) -> dict[str, float]:
+        for name, key in {"GPU": "num_gpus", "CPU": "num_cpus", "memory": "memory_bytes"}.items():
+            if name in resources:
+                raise ValueError(f"{name} is no custom resource; set {key} instead")
+        return resources
+
 
 class ItemLimits(_Section):
     image: Annotated[int, Field(ge=0)] = 128
@@ -116,6 +124,7 @@ class Config(_Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype)] = (
         "auto"
     )
+    quantization: Annotated[Literal["int8"], BeforeValidator(_lower)] | None = None
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
 
     topology: str = "1E1P1D"
@@ -190,11 +199,9 @@ class Config(_Section):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        if unused := self.roles.keys() - self.replicas.keys():
-            raise ValueError(f"roles names {min(unused)}, which {self.topology} does not have")
         if (self.role("E").tensor_parallel_size or 1) > 1:
             raise ValueError("an encoder has no tensor_parallel_size; add replicas instead")
-        for role in self.replicas:
+        for role in self.roles:
             if self.ranks(role) > 1 and 0 < (self.role(role).num_gpus or 0) < 1:
                 raise ValueError(
                     f"{role} has a fraction of a GPU, and tensor parallelism needs whole ones"
@@ -206,7 +213,19 @@ class Config(_Section):
         return parse_topology(self.topology)
 
     def role(self, role: Role) -> RoleConfig:
-        return self.roles.get(role, RoleConfig())
+        """One that scaling brings in, and that `roles` leaves out, follows its stages' roles."""
+        if role in self.roles or role in self.replicas:
+            return self.roles.get(role, RoleConfig())
+        olds = [next(old for old in self.replicas if stage in old) for stage in role]
+        cpus = [(self.role(old).num_cpus or 0) / len(old) for old in olds]
+        memory = [self.role(old).memory_bytes or 0 for old in set(olds)]
+        last = self.role(olds[-1])
+        return RoleConfig(
+            num_cpus=sum(cpus) if all(cpus) else None,
+            memory_bytes=ByteSize(sum(memory)) if all(memory) else None,
+            resources=last.resources,
+            tensor_parallel_size=None if role == "E" else last.tensor_parallel_size,
+        )
 
     def ranks(self, role: Role) -> int:
         """Of each replica."""

@@ -28,7 +28,7 @@ def test_a_topology_names_each_stage_once(topology):
         ("roles:\n  d:\n    num-gpu: 1", "line 3: roles.D.num_gpu: unknown key.* is num_gpus"),
         ("max_model_len: 4\nmax-model-len: 8", "line 2: max_model_len is also on line 1"),
         ("dtype: int4", "dtype: .*bfloat16"),
-        ("roles: {PD: {num_gpus: 1}}", "roles names PD"),
+        ("roles: {D: {resources: {GPU: 1}}}", "set num_gpus instead"),
         ("kv_cache_bytes: yes", "must be a number"),
         ("api_key: ${KEY}", "EPD_API_KEY"),
         ("port: 2024-13-45", "not valid YAML"),

@@ -16,6 +16,8 @@ from epd.router.workers import RankInfo
 from epd.stages.messages import Capacity, Command, Counts, Event, Load
 
 if TYPE_CHECKING:
+    import torch
+
     from epd.stages.follower import Follower
     from epd.stages.worker import Worker
 
@@ -33,12 +35,15 @@ class RankActor:
 
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
+        self._id, self._need, self._index = worker_id, need, index
+
+    @property
+    def _device(self) -> "torch.device":
         import torch
 
-        self._id, self._need, self._index = worker_id, need, index
         # Ray shows the actor only its own GPU. A logical one may have no device behind it.
-        on_gpu = need.num_gpus > 0 and torch.cuda.is_available()
-        self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        on_gpu = self._need.num_gpus > 0 and torch.cuda.is_available()
+        return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
     def __repr__(self) -> str:  # Ray puts this before the worker's log lines
         return self._id + (f" rank {self._index}" if self._index else "")

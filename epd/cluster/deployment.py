@@ -26,8 +26,10 @@ class Blueprint:
         self.config = config
         self.family = open_model(config.model)
         decoder = self.family.decoder
-        for size in (config.tensor_parallel_size, *map(config.ranks, config.replicas)):
+        for size in (config.tensor_parallel_size, *map(config.ranks, config.roles)):
             decoder.check_ranks(size)
+        for role in config.roles.keys() - config.replicas.keys():
+            logger.info("%s has no %s: its settings wait for `epd scale`.", config.topology, role)
         self.context = config.max_model_len or decoder.context
         if self.context > decoder.context:
             raise ConfigError(

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -23,6 +23,8 @@ from epd.router.workers import Worker, WorkerInfo
 logger = logging.getLogger(__name__)
 
 _ACTOR_THREADS = 6  # the event stream keeps one
+_CREATION_SECONDS = 900  # Ray gives itself 600 to install a runtime environment
+_LOADING_HEARTBEATS = 4  # opening a large library holds the interpreter for long
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,22 +111,44 @@ class RayLauncher:
         return actors
 
     async def _load(self, actors: list[Any], role: Role) -> list[Started]:
+        loading = asyncio.create_task(self._start_ranks(actors, role))
+        watching = asyncio.create_task(self._watch(actors))
         try:
-            if self._dtype == "auto" and role == self._dtype_role:
-                self._dtype = await actors[0].fastest_dtype.remote()
-                self._dtype_known.set()
-            elif self._dtype == "auto":
-                await self._dtype_known.wait()
-            settings = self._config, self._dtype, uuid.uuid4().hex
-            return list(await asyncio.gather(*(a.start.remote(*settings) for a in actors)))
+            await asyncio.wait([loading, watching], return_when=asyncio.FIRST_COMPLETED)
+            return await (loading if loading.done() else watching)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, EpdError):
                 raise error.cause from None
             raise
         except ray.exceptions.RayError as error:
+            cause = str(error).strip().partition("\n")[0]
             raise WorkerLost(
-                f"A worker died while it started. Is there enough memory? {error}"
+                f"A {role} worker died while it started. Is there enough memory? {cause}"
             ) from None
+        finally:
+            for task in (loading, watching):
+                task.cancel()
+            await asyncio.gather(loading, watching, return_exceptions=True)
+
+    async def _start_ranks(self, actors: list[Any], role: Role) -> list[Started]:
+        if self._dtype == "auto" and role == self._dtype_role:
+            self._dtype = await actors[0].fastest_dtype.remote()
+            self._dtype_known.set()
+        elif self._dtype == "auto":
+            await self._dtype_known.wait()
+        settings = self._config, self._dtype, uuid.uuid4().hex
+        return list(await asyncio.gather(*(a.start.remote(*settings) for a in actors)))
+
+    async def _watch(self, actors: list[Any]) -> NoReturn:
+        """Loading may take any time, but a worker that no longer answers is frozen."""
+        seconds: float = _CREATION_SECONDS
+        with suppress(TimeoutError):
+            while True:
+                pings = asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors))
+                await asyncio.wait_for(pings, seconds)
+                seconds = _LOADING_HEARTBEATS * self._config.heartbeat_seconds
+                await asyncio.sleep(1)
+        raise WorkerLost(f"A worker did not answer for {seconds:g} s while it started.")
 
     def _introduce(self, replica: _Replica) -> None:
         agents = dict(self._gateway_agents if "E" in replica.worker.info.role else {})

@@ -13,6 +13,7 @@ UNIT = 10_000  # Ray counts a resource in ten-thousandths
 # who is busy, so reserving whole ones would only leave some idle.
 _DEFAULT_CPUS = 0.01
 _SHARED_CPUS = 0.1  # in a GPU's bundle, with room for replicas that join it later
+_LEAST_MEMORY = 384 << 20  # what torch and Ray take in any worker
 
 Resources = Counter[str]  # in units
 
@@ -53,30 +54,34 @@ class Bundle:
 
 class Needs:
     def __init__(self, config: Config, cluster_gpus: int) -> None:
-        """Roles that name no `num_gpus` share the GPUs that the others leave, evenly."""
+        """Roles that name no `num_gpus` share what the others leave of the GPUs, evenly."""
         self._config = config
-        taken, sharing = 0.0, 0
-        for role, count in config.replicas.items():
-            asked, ranks = config.role(role).num_gpus, config.ranks(role)
-            if asked is None and ranks == 1:
-                sharing += count
-            else:
-                taken += count * ranks * (1 if asked is None else asked)
-        left = max(cluster_gpus - math.ceil(taken), 1)
         self._whole = min(cluster_gpus, 1)
-        self._share = self._whole * (UNIT // math.ceil(max(sharing, 1) / left)) / UNIT
+        self._share = 0.0
+        named = self.of_all(config.replicas)  # so far, the others ask for no GPU
+        sharing = sum(self._takes_a_share(need.role) for need in named)
+        taken = [bundle for bundle in pack(named) if bundle.size["GPU"]]
+        rooms = [bundle.free["GPU"] for bundle in taken]
+        rooms += [UNIT] * (cluster_gpus - total(bundle.size for bundle in taken)["GPU"] // UNIT)
+        if sharing and cluster_gpus:
+            # If nothing is left they ask for one more GPU, which the error can then name.
+            rooms = [room for room in rooms if room] or [UNIT]
+            shares = sorted(room // n for room in rooms for n in range(1, sharing + 1))
+            self._share = max(shares[-sharing], 1) / UNIT
 
     def of(self, role: Role) -> Need:
         asked, ranks = self._config.role(role), self._config.ranks(role)
-        gpus = asked.num_gpus
-        if gpus is None and ranks > 1:
-            gpus = self._whole
-        elif gpus is None:
+        if not self._takes_a_share(role):
+            gpus = self._whole if asked.num_gpus is None else asked.num_gpus
+        else:
             gpus = self._share if role in self._config.replicas else self._inherited(role)
         amounts = {**asked.resources, "GPU": gpus, "CPU": asked.num_cpus or _DEFAULT_CPUS}
-        if asked.memory_bytes and not gpus:
-            amounts["memory"] = asked.memory_bytes
+        if not gpus:
+            amounts["memory"] = asked.memory_bytes or _LEAST_MEMORY
         return Need(role, ranks, in_units(amounts))
+
+    def _takes_a_share(self, role: Role) -> bool:
+        return self._config.role(role).num_gpus is None and self._config.ranks(role) == 1
 
     def _inherited(self, role: Role) -> float:
         """A role that scaling brings in gets what its stages had, up to one GPU."""
@@ -92,7 +97,7 @@ class Needs:
 
 
 def in_units(amounts: Mapping[str, float]) -> Resources:
-    return +Counter({name: round(amount * UNIT) for name, amount in amounts.items()})
+    return Counter({name: max(round(n * UNIT), 1) for name, n in amounts.items() if n > 0})
 
 
 def amounts_of(resources: Resources) -> dict[str, float]:

@@ -58,7 +58,16 @@ class Reservations:
         """What keeps these from being added now."""
         _, bundles = self._place(needs)
         lack = shortfall(bundles, list(_free_by_node().values()))
-        return None if lack and _autoscaler_can_supply(bundles) else lack
+        if not lack or _autoscaler_can_supply(bundles):
+            return None
+        for need in (need for bundle in bundles for need in bundle.members if need.shares_a_gpu):
+            for held in self._groups:
+                if (short := need.total - held.free) and "GPU" not in short:
+                    return (
+                        f"a shared GPU has room for {need.role}, but keeps only the "
+                        f"{' and '.join(short)} that its first workers asked for, and {lack}"
+                    )
+        return lack
 
     def lack_in_all(self, needs: Sequence[Need]) -> str | None:
         """What would keep them from running even in place of all that run now."""

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import psutil
 import ray
+from ray._private import services
 
 from epd.errors import ConfigError
 
@@ -87,7 +88,8 @@ def _reap_if_killed(processes: list[psutil.Process]) -> None:
         with suppress(psutil.NoSuchProcess):
             agents += [str(process.pid)] * ("agent" in " ".join(process.cmdline()[:3]).lower())
     command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null', "reaper", *agents]
-    reaper = _runtime.stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    _runtime.stack.enter_context(reaper)
     _runtime.stack.callback(reaper.kill)
 
 
@@ -129,6 +131,9 @@ def _embed(dashboard: bool) -> None:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY))
         stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        # A signal to our process group must not end Ray before the requests have drained.
+        apart = partial(services.ConsolePopen, start_new_session=True)
+        stack.enter_context(mock.patch.object(services, "ConsolePopen", apart))
         if not dashboard:
             # Told to have no dashboard, Ray still starts its process, which then asks the cloud
             # providers' metadata addresses who hosts it. No option turns that off.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from epd.config import Role, parse_topology
-from epd.errors import ConfigError, EpdError
+from epd.errors import ConfigError, EpdError, Unavailable
 from epd.router.members import Member
 from epd.router.router import Router
 from epd.router.workers import Worker
@@ -55,9 +55,21 @@ class Supervisor:
         self._fleet = router.fleet
         self._launcher = launcher
         self._scaling = asyncio.Lock()
+        self._changes: set[asyncio.Task[None]] = set()
         self._fleet.on_death = self._replace
 
     async def scale(self, topology: str) -> None:
+        self._changes.add(change := asyncio.create_task(self._change(topology)))
+        try:
+            await asyncio.wait([change])
+        finally:
+            change.cancel()
+            self._changes.discard(change)
+        if change.cancelled():
+            raise Unavailable(f"The server shut down before {topology} ran.")
+        change.result()
+
+    async def _change(self, topology: str) -> None:
         """New replicas start before old ones drain, unless the cluster has no room for both."""
         async with self._scaling:
             wanted = Counter(parse_topology(topology))
@@ -80,6 +92,8 @@ class Supervisor:
                 self.topology = "".join(f"{counts[role]}{role}" for role in order)
 
     def close(self) -> None:
+        for change in self._changes:
+            change.cancel()
         for post in self.posts:
             post.closing = True
             if post.starting:

@@ -118,6 +118,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(settings)
         self._router = router
+        self._supervisor = supervisor
         self._listener = listener
         self._on_ready = on_ready
         self._drain_seconds = config.drain_seconds
@@ -144,4 +145,5 @@ class Server(uvicorn.Server):
         while admission.in_flight and time.monotonic() - start < self._drain_seconds:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         self._router.close()  # streams that are still open end with an error event
+        self._supervisor.close()
         await super().shutdown(sockets)

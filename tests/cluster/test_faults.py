@@ -129,6 +129,34 @@ def test_without_a_replacement_health_says_why_and_requests_wait_only_so_long(ti
         assert [worker["state"] for worker in server.workers()] == ["ready", "ready", "starting"]
 
 
+def test_health_fails_while_a_stages_only_worker_is_silent(tiny):
+    with serve_locally(tiny, "1EP1D") as server:
+        for answers, status in [(False, 503), (True, 200)]:
+            server.local["D0"].answers_pings = answers
+            wait_until(lambda s=status: server.http.get("/health").status_code == s)
+
+
+def test_scaling_down_takes_the_silent_replica_first(tiny):
+    with serve_locally(tiny, "1EP2D") as server:
+        oldest = next(m for m in server.router.fleet.members if m.role == "D")
+        oldest.worker.answers_pings = False
+        wait_until(lambda: oldest.silent)
+        shape = server.post("/cluster/scale", topology="1EP1D").json()
+        assert oldest.worker.info.id not in [worker["id"] for worker in shape["workers"]]
+
+
+def test_a_shutdown_during_a_change_is_its_answer(tiny):
+    with (
+        serve_locally(tiny, "1EPD") as server,
+        ThreadPoolExecutor(1) as pool,
+        server.launcher.launch.shut() as gate,
+    ):
+        scaling = pool.submit(server.post, "/cluster/scale", topology="2EPD")
+        assert gate.reached.wait(30)
+        server.uvicorn.should_exit = True
+        assert "shut down before 2EPD ran" in scaling.result().text
+
+
 def test_f5_a_request_after_idling_past_every_timeout(tiny, tiny_oracle):
     timeouts = dict.fromkeys(["lease_seconds", "heartbeat_seconds", "recovery_seconds"], 0.6)
     with serve_locally(tiny, tensor_parallel_size=2, **timeouts) as server:

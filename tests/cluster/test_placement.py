@@ -56,6 +56,47 @@ def test_a_role_that_scaling_brings_in_gets_its_stages_share():
     assert Needs(Config(topology="1EPD"), 1).of("D").num_gpus == 0.3333
 
 
+def test_a_role_that_scaling_brings_in_follows_its_stages_unless_it_is_named():
+    roles = {
+        "E": {"num_cpus": 1, "memory_bytes": GIB},
+        "PD": {"num_cpus": 4, "memory_bytes": 2 * GIB, "resources": {"fast": 1}},
+        "P": {"num_cpus": 7},
+    }
+    roles["PD"]["tensor_parallel_size"] = 3
+    needs = Needs(Config(topology="1E1PD", roles=roles), 0)
+    assert [(needs.of(role).ranks, amounts_of(needs.of(role).each)) for role in ("EPD", "D")] == [
+        (3, {"CPU": 5, "memory": 3 * GIB, "fast": 1}),
+        (3, {"CPU": 2, "memory": 2 * GIB, "fast": 1}),
+    ]
+    assert (needs.of("P").ranks, amounts_of(needs.of("P").each)["CPU"]) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "encoder", "expected"),
+    [
+        (1, 0.2, [[("P", 0.4), ("D", 0.4), ("E", 0.2)]]),
+        (2, 0.2, [[("P", 0.8), ("E", 0.2)], [("D", 0.8)]]),
+        (1, 1e-5, [[("P", 0.4999), ("D", 0.4999), ("E", 0.0001)]]),
+    ],
+)
+def test_the_others_share_what_a_fraction_leaves(gpus, encoder, expected):
+    assert shares(bundles(gpus, roles={"E": {"num_gpus": encoder}})) == expected
+
+
+def test_more_workers_than_memory_holds_are_refused():
+    nodes = [in_units({"CPU": 2, "memory": 16 * GIB})]
+    assert "GiB of memory" in shortfall(bundles(0, topology="1E1P150D"), nodes)
+
+
+def test_a_shared_gpu_that_has_no_cpu_left_says_so(monkeypatch):
+    monkeypatch.setattr(state, "available_resources_per_node", lambda: {"head": {"CPU": 9}})
+    monkeypatch.setattr(state.state, "get_max_resources_from_cluster_config", lambda: None)
+    config = Config(roles={role: {"num_gpus": 0.25, "num_cpus": 1} for role in "EPD"})
+    needs, reservations = Needs(config, 1), Reservations()
+    reservations._groups = dict.fromkeys(pack(needs.of_all(config.replicas)))
+    assert "room for E, but keeps only the CPU" in reservations.lack([needs.of("E")])
+
+
 def test_fractions_with_tensor_parallelism_are_refused():
     with pytest.raises(ValidationError, match="needs whole ones"):
         Config(tensor_parallel_size=2, roles={"P": {"num_gpus": 0.5}})
@@ -66,12 +107,12 @@ def test_fractions_with_tensor_parallelism_are_refused():
     [
         ({role: {"num_gpus": 0.6} for role in "EPD"}, "need 3 GPU, and the cluster has 2 GPU"),
         ({"E": {"resources": {"tpu": 1}}}, "need 1 tpu, and the cluster has 0 tpu"),
-        ({"E": {"num_gpus": 0, "num_cpus": 6}}, "E needs 6 CPU on one node"),
+        ({"E": {"num_gpus": 0, "num_cpus": 6}}, "E needs 6 CPU, 0.375 GiB of memory on one node"),
         ({"E": {"num_gpus": 0}, "P": {"num_gpus": 0}, "D": {"tensor_parallel_size": 2}}, "2 GPU"),
     ],
 )
 def test_what_is_missing_is_named(roles, missing):
-    nodes = [in_units({"GPU": 1, "CPU": 4})] * 2
+    nodes = [in_units({"GPU": 1, "CPU": 4, "memory": 8 * GIB})] * 2
     assert missing in shortfall(bundles(2, roles=roles), nodes)
     assert shortfall(bundles(2), nodes) is None
 

@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +28,12 @@ pytestmark = pytest.mark.slow
 def shared_memory():
     segments = Path("/proc/sysvipc/shm").read_text().splitlines()
     return {*Path("/dev/shm").iterdir(), *(line.split()[1] for line in segments)}
+
+
+def maps_of(process):
+    with suppress(OSError):
+        return Path(f"/proc/{process.pid}/maps").read_text()
+    return ""
 
 
 class TestDefaults:
@@ -128,7 +136,7 @@ def test_one_logical_gpu_is_shared_rescaled_when_full_and_left_clean_by_sigterm(
 
         processes = family_of(server.process.pid)
         stream = server.chat(messages, 1500, stream=True)
-        server.process.terminate()
+        os.killpg(server.process.pid, signal.SIGTERM)
         assert tokens_of(stream) == expected
         assert server.process.wait(60) == 0
         assert survivors(processes) == []
@@ -147,10 +155,34 @@ def test_on_a_real_gpu_each_pool_follows_its_fraction(tiny):
     assert decode - prefill == pytest.approx(total * 0.8 * (0.5 - 0.35), abs=1 << 29)
 
 
-def test_fractions_take_one_of_two_gpus_and_a_killed_gateway_leaves_no_worker(tiny):
-    gpus = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
-    with serve(tiny, "--config", ROOT / "configs/one-gpu.yaml", env=gpus) as server:
+class TestTwoLogicalGpus:
+    """These share a server, and the last kills it."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, tiny, tmp_path_factory):
+        config = tmp_path_factory.mktemp("config") / "epd.yaml"
+        config.write_text((ROOT / "configs/one-gpu.yaml").read_text() + "heartbeat_seconds: 2\n")
+        with serve(tiny, "--config", config, env={"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}) as s:
+            yield s
+
+    def test_fractions_take_one_of_them(self, server):
         assert [worker["gpu_ids"] for worker in server.workers()] in ([["0"]] * 3, [["1"]] * 3)
+
+    def test_a_worker_that_freezes_while_it_loads_fails_the_change(self, server):
+        def newcomer():
+            loading = (p for p in family_of(server.process.pid) if p.pid not in known)
+            return next((p for p in loading if "libtorch" in maps_of(p)), None)
+
+        known = {server.process.pid, *(worker["pid"] for worker in server.workers())}
+        with ThreadPoolExecutor(1) as pool:
+            scaling = pool.submit(server.post, "/cluster/scale", topology="2E1P1D")
+            (frozen := wait_until(newcomer, 60)).suspend()
+            assert "did not answer for 8 s while it started" in scaling.result().text
+        assert server.http.get("/cluster").json()["topology"] == "1E1P1D"
+        wait_until(lambda: not survivors([frozen]))
+
+    def test_a_killed_gateway_leaves_no_worker(self, server):
         processes = family_of(server.process.pid)
         server.process.kill()
         try:
