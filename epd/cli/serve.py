@@ -17,6 +17,7 @@ def serve(
     port: Annotated[int | None, Option(help="0 takes any free one. [default: 8000]")] = None,
     address: options.Address = None,
     dtype: options.Dtype = None,
+    quantization: options.Quantization = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients use.")] = None,
     max_model_len: options.MaxModelLen = None,
     max_num_seqs: Annotated[int | None, Option(help="Requests a worker. [default: 64]")] = None,

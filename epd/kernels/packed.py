@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Linear, with_residual
+from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Linear, Lookup, with_residual
 
 _POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 _TYPICAL_ROWS = 256  # oneDNN picks a weight layout for a row count; any count then works with it
@@ -18,7 +18,13 @@ def cpu_has_fbgemm() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines
 
 
-class OneDnnKernels(Kernels):
+class _Packed(Kernels):
+    def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
+        """No row can be read back from these libraries' packed weights, so there are two copies."""
+        return self.lookup(table), self.linear(table)
+
+
+class OneDnnKernels(_Packed):
     """float32, or bfloat16 on a CPU that has it. The activation is fused into the product."""
 
     name = "oneDNN"
@@ -36,7 +42,7 @@ class OneDnnKernels(Kernels):
         return with_residual(lambda x: activate(pointwise(x, packed, bias, post_op, [], algorithm)))
 
 
-class FbgemmKernels(Kernels):
+class FbgemmKernels(_Packed):
     """16-bit weights with float32 arithmetic, for x86 CPUs that have no 16-bit arithmetic."""
 
     name = "fbgemm"

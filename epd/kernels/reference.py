@@ -35,6 +35,23 @@ class Rotation:
     sin: Tensor
 
 
+@dataclass(frozen=True, slots=True)
+class LayerWeights:
+    """One layer of a decoder."""
+
+    attention_norm: Tensor
+    qkv: Linear
+    head_gains: Tensor | None  # of a norm on each query and key head: [head, head_dim]
+    out: Linear
+    mlp_norm: Tensor
+    gated: Linear
+    down: Linear
+
+
+Lookup = Callable[[Tensor], Tensor]  # a table's rows by their indices, as `compute`
+Stack = Callable[[Tensor, Rotation, list[Tensor], PagedBatch], Tensor]
+
+
 class Kernels:
     """Weights, KV and embeddings are stored in `dtype`; what flows between calls is `compute`."""
 
@@ -44,6 +61,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.compute = dtype
+        self.pace: Callable[[], None] = lambda: None  # called within long work, to retake threads
 
     def place(self, weight: Tensor) -> Tensor:
         """A small weight, such as a norm's, ready to combine with activations."""
@@ -67,6 +85,21 @@ class Kernels:
             return F.silu(gates) * values
 
         return with_residual(project)
+
+    def lookup(self, table: Tensor) -> Lookup:
+        table = table.to(self.device, self.dtype, copy=True)
+        return lambda indices: table[indices].to(self.compute)
+
+    def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
+        """Embeddings that are the output's weights too, and are held once."""
+        table = self.place(table)
+        return table.__getitem__, with_residual(lambda x: F.linear(x, table))
+
+    def stack(
+        self, layers: Sequence[LayerWeights], heads: int, head_dim: int, eps: float
+    ) -> Stack | None:
+        """All of a decoder's layers as one call, if these kernels have that. It overwrites `x`."""
+        return None
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from epd.errors import ConfigError
 from epd.kernels.native.build import BuildError
 from epd.kernels.native.ops import NativeKernels
 from epd.kernels.packed import FbgemmKernels, OneDnnKernels, cpu_has_bfloat16, cpu_has_fbgemm
@@ -20,19 +21,28 @@ def fastest_dtype(device: torch.device) -> str:
     return "float16" if cpu_has_fbgemm() else "float32"
 
 
-def tower_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """For products of many rows, which arithmetic bounds: the vendors' libraries do these best."""
+def tower_kernels(device: torch.device, dtype: torch.dtype, int8: bool = False) -> Kernels:
+    """For products of many rows. oneDNN alone has bfloat16 attention and Intel's matrix units."""
+    if device.type == "cpu" and dtype == torch.bfloat16 and cpu_has_bfloat16() and not int8:
+        return torch_kernels(device, dtype)
+    return decoder_kernels(device, dtype, int8)
+
+
+def decoder_kernels(device: torch.device, dtype: torch.dtype, int8: bool = False) -> Kernels:
+    if device.type == "cpu":
+        try:
+            return NativeKernels(dtype, int8=int8)
+        except BuildError as error:
+            if int8:
+                raise ConfigError(f"int8 needs the compiled kernels, but {error}") from None
+            logger.warning("Taking the slower torch path: %s", error)
+    elif int8:
+        raise ConfigError("int8 runs only on CPUs. Leave out --quantization, or set num_gpus to 0.")
+    return torch_kernels(device, dtype)
+
+
+def torch_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu" and cpu_has_fbgemm():
         in_hardware = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16())
         return (OneDnnKernels if in_hardware else FbgemmKernels)(device, dtype)
     return Kernels(device, dtype)
-
-
-def decoder_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    """For steps of few rows, which memory bandwidth and the cost of each call bound."""
-    if device.type == "cpu":
-        try:
-            return NativeKernels(dtype)
-        except BuildError as error:
-            logger.warning("Decoding on the slower torch path: %s", error)
-    return tower_kernels(device, dtype)

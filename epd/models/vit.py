@@ -30,8 +30,10 @@ class Block:
         self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None
     ) -> Tensor:
         """`x` is [patch, width]. Patches attend within their own run of `lengths`."""
+        self.kernels.pace()
         qkv = self.qkv(self.attention_norm(x))
         x = self.out(self.kernels.vision_attention(qkv, self.heads, lengths, rotation), residual=x)
+        self.kernels.pace()
         return self.down(self.up(self.mlp_norm(x)), residual=x)
 
 

@@ -62,11 +62,12 @@ def assemble(family: Family, config: Config, seat: Seat) -> tuple[Pipeline, Capa
     vision = cache = language = kv_tokens = None
     kernel_names = []
     if "E" in seat.role:
-        kernels = tower_kernels(seat.device, seat.dtype)
+        kernels = tower_kernels(seat.device, seat.dtype, config.quantization == "int8")
         vision = Vision(
             family.load_tower(Weights.of(family), kernels),
+            kernels,
             PixelInbox(Ring(config.pixel_ring_bytes), transfers),
-            max_batch_tokens=128 if seat.on_cpu else 2048,  # a CPU gains nothing from more
+            max_batch_tokens=64 if seat.on_cpu else 2048,  # a CPU gains nothing from more
         )
         kernel_names.append(kernels.name)
     if seat.role != "D":
@@ -125,7 +126,8 @@ def _load_shard(
     family: Family, config: Config, seat: Seat, transfers: Transfers, cache: EncoderCache | None
 ) -> tuple[Runner, LocalRegion, list[Place]]:
     """This rank's share of the decoder and its KV pool, and where every rank's pool lies."""
-    kernels, ranks = decoder_kernels(seat.device, seat.dtype), seat.ranks
+    kernels = decoder_kernels(seat.device, seat.dtype, config.quantization == "int8")
+    ranks = seat.ranks
     decoder = Decoder(family.decoder, Weights.of(family), kernels, ranks)
     runner = Runner(decoder, min(ranks.all_gather(_kv_blocks(family, config, seat, cache))))
     runner.forward(StepInput([Segment(0, 1, [0])], [0], [], [0]), None)  # pages its code in

@@ -24,6 +24,7 @@ class Worker:
     def __init__(self, pipeline: Pipeline, cores: CoreShare) -> None:
         self._pipeline = pipeline
         self._cores = cores
+        pipeline.pace_with(cores.take)
         lock = threading.RLock()
         self._changed = threading.Condition(lock)  # wakes the step loop
         self._alert = threading.Condition(lock)  # wakes the watch loop

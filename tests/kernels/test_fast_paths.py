@@ -1,13 +1,20 @@
+import platform
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from epd.errors import ConfigError
 from epd.kernels.batch import PagedBatch, Segment
+from epd.kernels.native.build import load_library
 from epd.kernels.native.ops import NativeKernels
-from epd.kernels.reference import Kernels, Rotation
-from epd.kernels.select import decoder_kernels, tower_kernels
-from tests.support.cpu import lesser_arch_names
+from epd.kernels.reference import ACTIVATIONS, Kernels, LayerWeights, Rotation
+from epd.kernels.select import decoder_kernels, torch_kernels
+from epd.models.decoder import Decoder
+from epd.models.ranks import Ranks
+from tests.support.cpu import lesser_arch_names, lesser_arches
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
@@ -43,13 +50,97 @@ def assert_close(actual, expected, dtype):
     inputs=st.integers(1, 80),
     outputs=st.integers(1, 150),
     extras=st.booleans(),
+    activation=st.sampled_from(list(ACTIVATIONS)),
 )
-def test_native_products_equal_the_reference(native, rows, inputs, outputs, extras):
+def test_native_products_equal_the_reference(native, rows, inputs, outputs, extras, activation):
     x = random(rows, inputs, dtype=native.dtype)
     gate, up = (random(2, outputs, inputs) / inputs**0.5).to(native.dtype).float()
     bias, residual = (random(outputs), random(rows, outputs)) if extras else (None, None)
-    for build in (lambda k: k.linear(up, bias), lambda k: k.gated_linear(gate, up)):
+    both = random(2 * outputs) if extras else None
+    for build in (
+        lambda k: k.linear(up, bias, activation),
+        lambda k: k.gated_linear(gate, up, both),
+    ):
         assert_close(build(native)(x, residual), build(REFERENCE)(x, residual), torch.float32)
+
+
+@pytest.fixture(scope="module", params=["native", *lesser_arches()])
+def int8(request):
+    return NativeKernels(torch.float32, request.param, int8=True)
+
+
+def on_the_int8_grid(*shape):
+    """Rows that int8 holds exactly, each at a scale of its own."""
+    steps = (random(*shape) * 40).round().clamp(-127, 127)
+    steps[..., 0] = 127
+    return steps * 2.0 ** (random(*shape[:-1], 1).round() - 9)
+
+
+@given(
+    rows=st.sampled_from([1, 2, 3, 6, 7, 200]),
+    inputs=st.integers(1, 80),
+    outputs=st.integers(1, 150),
+)
+def test_int8_products_equal_the_reference(int8, rows, inputs, outputs):
+    x, (gate, up) = random(rows, inputs), on_the_int8_grid(2, outputs, inputs)
+    for build in (lambda k: k.linear(up, random(outputs)), lambda k: k.gated_linear(gate, up)):
+        assert_close(build(int8)(x), build(REFERENCE)(x), torch.float16)
+
+
+def test_int8_sums_cannot_overflow_and_zeros_stay_zero(int8):
+    x = torch.tensor([[3.0], [0.0], [-1e20]]).repeat(1, 20_000)
+    result = int8.linear(torch.tensor([[1.0], [0.0]]).repeat(1, 20_000))(x)
+    assert result.flatten().tolist() == pytest.approx([6e4, 0, 0, 0, -2e24, 0], rel=1e-3)
+
+
+def test_a_tied_table_is_read_back_from_the_packed_head(native, int8):
+    table, indices = on_the_int8_grid(70, 33), torch.tensor([69, 0, 17, 17])
+    for kernels in (native, int8, REFERENCE, torch_kernels(CPU, torch.float32)):
+        lookup, head = kernels.tied(table)
+        assert_close(lookup(indices), table[indices], torch.float32)
+        assert_close(head(table[:2]), table[:2] @ table.T, torch.float16)
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.sampled_from([1, 5, 16, 48, 49, 300]), min_size=1, max_size=3),
+    head_dim=st.sampled_from([4, 64, 72, 80]),
+    turned=st.booleans(),
+)
+def test_native_vision_attention_equals_the_reference(native, lengths, head_dim, turned):
+    qkv, angles = random(sum(lengths), 6 * head_dim), random(sum(lengths), head_dim // 2)
+    arguments = 2, lengths, Rotation(angles.cos(), angles.sin()) if turned else None
+    expected = REFERENCE.vision_attention(qkv.clone(), *arguments)
+    assert_close(native.vision_attention(qkv, *arguments), expected, torch.float32)
+
+
+@pytest.mark.parametrize("head_norm", [False, True])
+def test_the_layers_in_one_call_equal_them_one_by_one(native, head_norm):
+    def layer(seed):
+        def weight(outputs, inputs):
+            return random(outputs + seed, inputs)[seed:] / inputs**0.5
+
+        return LayerWeights(
+            random(40),
+            native.linear(weight(8 * 16, 40), random(8 * 16)),
+            random(6, 16) if head_norm else None,
+            native.linear(weight(40, 4 * 16)),
+            random(41)[1:],
+            native.gated_linear(*weight(100, 40).chunk(2)),
+            native.linear(weight(40, 50)),
+        )
+
+    decoder = Decoder.__new__(Decoder)
+    decoder.kernels, decoder.ranks, decoder.config = native, Ranks(), Mock(norm_eps=1e-5)
+    batch = PagedBatch([Segment(20, 1, [3, 1]), Segment(0, 40, [0, 4, 2])], CPU)
+    layers, angles, x = [layer(0), layer(1), layer(2)], random(41, 8), random(41, 40)
+    rotation, pool = Rotation(angles.cos(), angles.sin()), random(5, 2, 3, 2, 16, 16)
+    pools = [pool.to(native.dtype, copy=True) for _ in range(2)]
+    actual = native.stack(layers, 4, 16, 1e-5)(x.clone(), rotation, pools[0].unbind(2), batch)
+    for weights, kv in zip(layers, pools[1].unbind(2), strict=True):
+        x = decoder._run(weights, x, rotation, kv, batch)
+    assert_close(actual, x, native.dtype)
+    assert_close(pools[0], pools[1].float(), native.dtype)
 
 
 def test_a_native_row_is_the_same_to_the_bit_alone_and_in_a_batch(native):
@@ -72,7 +163,9 @@ def test_native_norm_equals_the_reference(native, rows, width):
 @settings(max_examples=25)
 @given(
     shapes=st.lists(
-        st.tuples(st.sampled_from([0, 1, 15, 16, 17, 255, 300]), st.sampled_from([1, 2, 16, 21])),
+        st.tuples(
+            st.sampled_from([0, 1, 15, 16, 17, 255, 300]), st.sampled_from([1, 2, 16, 21, 35])
+        ),
         min_size=1,
         max_size=3,
     ),
@@ -101,7 +194,7 @@ def test_native_attention_equals_the_reference(native, shapes, group, head_dim):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("activation", ["none", "gelu", "gelu_tanh", "quick_gelu"])
 def test_packed_products_equal_the_reference(dtype, activation):
-    kernels = tower_kernels(CPU, dtype)
+    kernels = torch_kernels(CPU, dtype)
     x, residual = random(33, 64, dtype=dtype), random(33, 40, dtype=dtype)
     arguments = random(40, 64, dtype=dtype) / 8, random(40, dtype=dtype), activation
     actual = kernels.linear(*arguments)(x.to(kernels.compute), residual.to(kernels.compute))
@@ -112,3 +205,13 @@ def test_without_a_compiler_the_decoder_takes_the_torch_path_and_says_so(monkeyp
     monkeypatch.setenv("CC", "no-such-compiler")
     assert not isinstance(decoder_kernels(CPU, torch.float32), NativeKernels)
     assert "no-such-compiler was not found" in caplog.text
+    with pytest.raises(ConfigError, match="int8 needs the compiled kernels"):
+        decoder_kernels(CPU, torch.float32, int8=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's")
+@pytest.mark.parametrize("arch", ["skylake-avx512", "cooperlake", "alderlake"])
+@pytest.mark.parametrize("flags", [[], ["-DWEIGHTS_INT8"]])
+def test_the_products_compile_for_instruction_sets_that_this_cpu_may_lack(arch, flags):
+    assert load_library(["linear.c"], ["-DSTORE_BFLOAT16", "-fopenmp", *flags], arch).linear

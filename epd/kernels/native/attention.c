@@ -1,31 +1,29 @@
 // Causal attention that reads the paged KV pool in place.
-#include "vector.h"
+#include "kernels.h"
 
 #define BLOCK 16     // tokens a block
 #define STRETCH 256  // tokens scored at a time; a running softmax joins the stretches
 #define GROUP 4      // query heads that share one pass over their keys and values
+#define RUN 32       // a prompt's rows that attend together
 
-typedef struct {
-  stored *kv;  // one layer: [block, kv_head, 2, BLOCK, head_dim], the first two strided
-  i64 block_stride, head_stride, heads, kv_heads, head_dim;
-} Layer;
-
-INLINE stored *keys_of(const Layer *l, const i64 *table, i64 kv_head, i64 token) {
+INLINE stored *keys_of(const Pool *l, const i64 *table, i64 kv_head, i64 token) {
   return l->kv + table[token / BLOCK] * l->block_stride + kv_head * l->head_stride +
          token % BLOCK * l->head_dim;
 }
 
-static void rotate_and_store(const Layer *l, float *qkv, const float *cos, const float *sin,
-                             const i64 *table, i64 token) {
-  const i64 dim = l->head_dim, half = dim / 2;
-  for (i64 head = 0; head < l->heads + l->kv_heads; head++) {
-    float *restrict low = qkv + head * dim, *restrict high = low + half;
-    for (i64 i = 0; i < half; i++) {
+void rotate(float *heads, i64 count, i64 dim, const float *cos, const float *sin) {
+  for (i64 head = 0; head < count; head++) {
+    float *restrict low = heads + head * dim, *restrict high = low + dim / 2;
+    for (i64 i = 0; i < dim / 2; i++) {
       float turned = low[i] * cos[i] - high[i] * sin[i];
       high[i] = high[i] * cos[i] + low[i] * sin[i];
       low[i] = turned;
     }
   }
+}
+
+static void store(const Pool *l, const float *qkv, const i64 *table, i64 token) {
+  const i64 dim = l->head_dim;
   for (i64 head = 0; head < l->kv_heads; head++) {
     const float *key = qkv + (l->heads + head) * dim, *value = key + l->kv_heads * dim;
     stored *restrict slot = keys_of(l, table, head, token);
@@ -36,7 +34,7 @@ static void rotate_and_store(const Layer *l, float *qkv, const float *cos, const
 
 // scores[g][t] = q[g] . key[start + t], for LANES tokens at a time. What lies past `count` in the
 // last block is another request's, and is masked whatever it holds.
-INLINE void score(const Layer *l, const float *q, const int group, const i64 *table, i64 kv_head,
+INLINE void score(const Pool *l, const float *q, const int group, const i64 *table, i64 kv_head,
                   i64 start, i64 count, const i64 dim, float scores[GROUP][STRETCH]) {
   const float scale = 1 / sqrtf(dim);
   for (i64 t = 0; t < count; t += LANES) {
@@ -63,7 +61,7 @@ INLINE void score(const Layer *l, const float *q, const int group, const i64 *ta
 }
 
 // out[g][i...] += sum over t of weights[g][t] * value[start + t][i...], for `width` vectors.
-INLINE void mix(const Layer *l, float *out, const int group, const i64 *table, i64 kv_head,
+INLINE void mix(const Pool *l, float *out, const int group, const i64 *table, i64 kv_head,
                 i64 start, i64 count, const i64 dim, i64 i, const int width,
                 float weights[GROUP][STRETCH]) {
   vec sums[GROUP][4] = {0};
@@ -79,7 +77,7 @@ INLINE void mix(const Layer *l, float *out, const int group, const i64 *table, i
     UNROLL for (int c = 0; c < width; c++) *(vec *)(out + g * dim + i + c * LANES) += sums[g][c];
 }
 
-INLINE void attend_sized(const Layer *l, const float *q, float *out, const int group,
+INLINE void attend_sized(const Pool *l, const float *q, float *out, const int group,
                          const i64 *table, i64 kv_head, i64 context, const i64 dim) {
   float scores[GROUP][STRETCH] __attribute__((aligned(64))), peak[GROUP], mass[GROUP] = {0};
   for (int g = 0; g < group; g++) peak[g] = -INFINITY;
@@ -107,7 +105,7 @@ INLINE void attend_sized(const Layer *l, const float *q, float *out, const int g
     for (i64 i = 0; i < dim; i++) out[g * dim + i] /= mass[g];
 }
 
-INLINE void attend(const Layer *l, const float *q, float *out, const int group, const i64 *table,
+INLINE void attend(const Pool *l, const float *q, float *out, const int group, const i64 *table,
                    i64 kv_head, i64 context) {
   if (l->head_dim == 64)  // so short that loop overhead would show
     attend_sized(l, q, out, group, table, kv_head, context, 64);
@@ -115,29 +113,72 @@ INLINE void attend(const Layer *l, const float *q, float *out, const int group, 
     attend_sized(l, q, out, group, table, kv_head, context, l->head_dim);
 }
 
-// Row r is token indices[r] of the sequence whose blocks are tables[owners[r]].
-void paged_attention(const Layer *l, float *qkv, const float *cos, const float *sin, float *out,
-                     i64 rows, const i64 *tables, i64 table_width, const i64 *owners,
-                     const i64 *indices, int threads) {
-  const i64 dim = l->head_dim, width = (l->heads + 2 * l->kv_heads) * dim;
-  const i64 shared = l->heads / l->kv_heads, groups = (shared + GROUP - 1) / GROUP;
-  for (i64 r = 0; r < rows; r++)
-    rotate_and_store(l, qkv + r * width, cos + r * dim / 2, sin + r * dim / 2,
-                     tables + owners[r] * table_width, indices[r]);
+static void attend_row(const Pool *l, const float *q, float *out, const i64 *table, i64 kv_head,
+                       i64 context) {
+  const i64 shared = l->heads / l->kv_heads, size = GROUP * l->head_dim;
+  for (i64 left = shared; left > 0; left -= GROUP, q += size, out += size) switch (left) {
+      case 1: attend(l, q, out, 1, table, kv_head, context); break;
+      case 2: attend(l, q, out, 2, table, kv_head, context); break;
+      case 3: attend(l, q, out, 3, table, kv_head, context); break;
+      default: attend(l, q, out, GROUP, table, kv_head, context);
+    }
+}
 
-#pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(3)
-  for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++)
-    for (i64 r = 0; r < rows; r++)
-      for (i64 g = 0; g < groups; g++) {
-        const i64 head = kv_head * shared + g * GROUP, context = indices[r] + 1;
-        const i64 *table = tables + owners[r] * table_width;
-        const float *q = qkv + r * width + head * dim;
-        float *o = out + (r * l->heads + head) * dim;
-        switch (shared - g * GROUP) {
-          case 1: attend(l, q, o, 1, table, kv_head, context); break;
-          case 2: attend(l, q, o, 2, table, kv_head, context); break;
-          case 3: attend(l, q, o, 3, table, kv_head, context); break;
-          default: attend(l, q, o, GROUP, table, kv_head, context);
-        }
+typedef struct {
+  const Pool *pool;
+  const i64 *table;
+  i64 kv_head;
+} Pages;
+
+static void fetch_from_pages(const void *source, i64 index, float *key, float *value) {
+  const Pages *p = source;
+  const i64 dim = p->pool->head_dim;
+  const stored *slot = keys_of(p->pool, p->table, p->kv_head, index);
+  for (i64 i = 0; i < dim; i += LANES) {
+    *(vec *)(key + i) = widen(slot + i);
+    *(vec *)(value + i) = widen(slot + BLOCK * dim + i);
+  }
+}
+
+// Rows are cut into runs at the start of each segment and at multiples of `most`.
+// Returns the length of the run that row `r` leads, or 0 if it leads none.
+INLINE i64 run_from(const Batch *b, i64 r, i64 most) {
+  if (r % most && b->owners[r - 1] == b->owners[r]) return 0;
+  i64 end = r + 1;
+  while (end < b->rows && end % most && b->owners[end] == b->owners[r]) end++;
+  return end - r;
+}
+
+void team_attend(const Pool *l, const Batch *b, float *qkv, float *out) {
+  const i64 dim = l->head_dim, width = (l->heads + 2 * l->kv_heads) * dim;
+  const i64 shared = l->heads / l->kv_heads, most = MAX(MIN(RUN, MOST_QUERIES / shared), 1);
+#pragma omp for
+  for (i64 r = 0; r < b->rows; r++) {
+    rotate(qkv + r * width, l->heads + l->kv_heads, dim, b->cos + r * dim / 2, b->sin + r * dim / 2);
+    store(l, qkv + r * width, b->tables + b->owners[r] * b->table_width, b->indices[r]);
+  }
+
+#pragma omp for schedule(dynamic) collapse(2)
+  for (i64 r = 0; r < b->rows; r++)
+    for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++) {
+      const i64 rows = run_from(b, r, most);
+      const Pages pages = {l, b->tables + b->owners[r] * b->table_width, kv_head};
+      const float *q = qkv + r * width + kv_head * shared * dim;
+      float *o = out + (r * l->heads + kv_head * shared) * dim;
+      if (rows == 1) attend_row(l, q, o, pages.table, kv_head, b->indices[r] + 1);
+      if (rows <= 1) continue;
+      Queries many = {rows * shared, dim, b->indices[r] + rows};
+      many.fetch = fetch_from_pages, many.source = &pages;
+      for (i64 n = 0; n < many.count; n++) {
+        many.in[n] = q + n / shared * width + n % shared * dim;
+        many.out[n] = o + (n / shared * l->heads + n % shared) * dim;
+        many.last[n] = b->indices[r] + n / shared;
       }
+      attend_many(&many);
+    }
+}
+
+void paged_attention(const Pool *pool, const Batch *batch, float *qkv, float *out, int threads) {
+#pragma omp parallel num_threads(threads)
+  team_attend(pool, batch, qkv, out);
 }

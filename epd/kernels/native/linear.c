@@ -1,160 +1,184 @@
-// y = x W' on packed weights, and the norm that comes before it.
+// y = x W' on packed weights, with the norm that comes before it and the activation after.
 //
 // W is packed as [panel][in / DEPTH][LANES][DEPTH]: a panel holds LANES outputs, and is read front
 // to back. A tile is PANELS panels, so that a thread streams from several places at once, which
 // memory serves faster than one. Each output sums its inputs in the same order whatever the batch.
-#include <stdlib.h>
-
-#include "vector.h"
+#include "dot.h"
+#include "kernels.h"
 
 #define PANELS 4
-#define ROWS 6         // with PANELS, as many sums as stay in registers
-#define ROW_BLOCK 192  // as many rows of x as stay in the second-level cache
-
-#ifdef STORE_BFLOAT16
-#define DEPTH 2  // two neighbouring inputs share a 32-bit lane
-#else
-#define DEPTH 1
-#endif
-
-#if defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
-#define DOT_BFLOAT16
-typedef stored input;
-#else
-typedef float input;
-#endif
+#define ROWS 6  // with PANELS, as many sums as stay in registers
+#define STEP (4 * DEPTH)  // inputs a turn of the inner loop; a row is padded to whole ones
+#define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
+#define FEWEST_ROWS 24  // in a block, or the weights would be read too often
+#define MOST_ROWS 192
 
 int panel_width(void) { return LANES; }
 int panel_depth(void) { return DEPTH; }
+int panel_step(void) { return STEP; }
 int tile_panels(void) { return PANELS; }
 
+// Rows of x as the products read them: normalised, converted and padded.
 typedef struct {
-  const stored *weight;
-  const float *bias;  // padded like the weight, or null
-  i64 inputs, outputs;
-  i64 gated;  // panels alternate between gate and value, and y = silu(gate) * value
-} Matrix;
+  input *x;
+  i64 first, rows, depth, stride;
+  float scales[MOST_ROWS];
+} Block;
 
-typedef struct {
-  const Matrix *matrix;
-  const input *x;
-  const float *residual;
-  float *y;
-} Product;
+// An odd number of cache lines, so that the rows do not compete for the same sets of the cache.
+static i64 stride_of(i64 inputs) { return ((inputs * sizeof(input) + 63) / 64 | 1) * 64; }
 
-INLINE vec accumulate(vec sum, const input *x, const stored *w) {
-#if defined(DOT_BFLOAT16)
-  return _mm512_dpbf16_ps(sum, (__m512bh)*(const uvec *)w,
-                          (__m512bh)_mm512_set1_epi32(*(const int32_t *)x));
-#elif defined(STORE_BFLOAT16)
-  uvec pair = *(const uvec *)w;
-  return sum + x[0] * (vec)(pair << 16) + x[1] * (vec)(pair & 0xffff0000);
-#else
-  return sum + *x * widen(w);
-#endif
+static i64 block_rows(i64 inputs) {
+  return MIN(MAX(BLOCK_BYTES / stride_of(inputs) / ROWS * ROWS, FEWEST_ROWS), MOST_ROWS);
+}
+
+i64 scratch_bytes(i64 inputs) {
+  return MAX(BLOCK_BYTES, FEWEST_ROWS * stride_of(inputs)) + (inputs / 16 + 2) * 64;
+}
+
+void normalise(const float *x, const float *gain, float *y, i64 width, float eps) {
+  vec squares = splat(0);
+  i64 i = 0;
+  for (; i + LANES <= width; i += LANES) squares += *(const vec *)(x + i) * *(const vec *)(x + i);
+  for (; i < width; i++) squares[0] += x[i] * x[i];
+  const float scale = 1 / sqrtf(total(squares) / width + eps);
+  for (i = 0; i < width; i++) y[i] = x[i] * scale * gain[i];
+}
+
+static void prepare(const Product *p, Block *b, float *normed) {
+  const i64 inputs = p->matrix->inputs;
+  for (i64 r = 0; r < b->rows; r++) {
+    const float *x = p->x + (b->first + r) * inputs;
+    if (p->gain) normalise(x, p->gain, normed, inputs, p->eps);
+    b->scales[r] = convert(p->gain ? normed : x, b->x + r * b->stride, inputs);
+    for (i64 i = inputs; i < b->depth; i++) b->x[r * b->stride + i] = 0;
+  }
 }
 
 // `rows` and `panels` are constants at every call, so that the sums live in registers.
-// Meanwhile half a tile is fetched from `ahead`.
-INLINE void multiply(const stored *w, const input *x, i64 inputs, const int rows, const int panels,
-                     vec *out, const stored *ahead) {
-  vec sums[ROWS][PANELS];
+// Meanwhile a quarter of a tile is fetched from `ahead` for each two panels.
+INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, const int rows,
+                     const int panels, vec *out, const weight *ahead) {
+  sums s[ROWS][PANELS];
   UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int c = 0; c < panels; c++) sums[r][c] = splat(0);
-  for (i64 k = 0; k < inputs; k += DEPTH) {
+    UNROLL for (int c = 0; c < panels; c++) s[r][c] = (sums){0};
+  for (i64 k = 0; k < depth; k += STEP) {
     if (rows > 2)
-      UNROLL for (int i = 0; i < DEPTH * LANES * PANELS / 2; i += 64 / sizeof(stored))
-        __builtin_prefetch(ahead + k * LANES * PANELS / 2 + i, 0, 2);
-    UNROLL for (int r = 0; r < rows; r++)
-      UNROLL for (int c = 0; c < panels; c++)
-        sums[r][c] = accumulate(sums[r][c], x + r * inputs + k, w + (c * inputs + k) * LANES);
+      UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
+        __builtin_prefetch(ahead + k * LANES * panels / 2 + i, 0, 2);
+    UNROLL for (int j = 0; j < STEP; j += DEPTH)
+      UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int c = 0; c < panels; c++)
+          s[r][c] = accumulate(s[r][c], x + r * stride + k + j, w + (c * depth + k + j) * LANES);
   }
   UNROLL for (int r = 0; r < rows; r++)
-    UNROLL for (int c = 0; c < panels; c++) out[r * PANELS + c] = sums[r][c];
+    UNROLL for (int c = 0; c < panels; c++)
+      out[r * PANELS + c] = __builtin_convertvector(s[r][c], vec);
 }
 
-INLINE void multiply_rows(const stored *w, const input *x, i64 inputs, const int rows, vec *out,
-                          const stored *ahead) {
+INLINE void multiply_rows(const weight *w, const Block *b, i64 row, const int rows, vec *out,
+                          const weight *ahead) {
   const int panels = LANES == 16 || rows <= 2 ? PANELS : 2;  // narrower CPUs have 16 registers
   for (int c = 0; c < PANELS; c += panels)
-    multiply(w + c * inputs * LANES, x, inputs, rows, panels, out + c, ahead);
+    multiply(w + c * b->depth * LANES, b->x + row * b->stride, b->depth, b->stride, rows, panels,
+             out + c, ahead + c * b->depth * LANES / 2);
 }
 
-// Add the bias, apply the gate, add the residual, and write one row of a tile.
-static void finish(const Product *p, i64 row, i64 tile, vec sums[PANELS]) {
+INLINE vec gate(vec x, vec by) { return x / (1.0f + exponential(-by)); }
+
+// Scale, add the bias, activate, add the residual, and write one row of a tile.
+INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANELS]) {
   const Matrix *m = p->matrix;
-  const int panels = m->gated ? PANELS / 2 : PANELS;
+  UNROLL for (int c = 0; c < PANELS; c++) {
+    if (m->scale) y[c] *= ((const vec *)m->scale)[tile * PANELS + c] * scale;
+    if (m->bias) y[c] += ((const vec *)m->bias)[tile * PANELS + c];
+    if (m->activation == QUICK_GELU) y[c] = gate(y[c], 1.702f * y[c]);
+    if (m->activation == GELU_TANH)  // (1 + tanh(u)) / 2 is the logistic function of 2u
+      y[c] = gate(y[c], y[c] * (1.5957691f + 1.5957691f * 0.044715f * y[c] * y[c]));
+  }
+  const int panels = m->activation == GATED ? PANELS / 2 : PANELS;
   for (int c = 0; c < panels; c++) {
     const i64 column = (tile * panels + c) * LANES, at = row * m->outputs + column;
-    vec y = m->gated ? sums[2 * c] / (1.0f + exponential(-sums[2 * c])) * sums[2 * c + 1] : sums[c];
-    if (m->bias) y += *(const vec *)(m->bias + column);
+    const vec v = m->activation == GATED ? gate(y[2 * c], y[2 * c]) * y[2 * c + 1] : y[c];
     if (column + LANES <= m->outputs)
-      *(vec *)(p->y + at) = p->residual ? y + *(const vec *)(p->residual + at) : y;
+      *(vec *)(p->y + at) = p->residual ? v + *(const vec *)(p->residual + at) : v;
     else
       for (i64 i = 0; i < m->outputs - column; i++)
-        p->y[at + i] = y[i] + (p->residual ? p->residual[at + i] : 0);
+        p->y[at + i] = v[i] + (p->residual ? p->residual[at + i] : 0);
+  }
+}
+
+// The rows of y lie too far apart for the hardware to fetch them by itself.
+INLINE void expect(const Product *p, i64 row, i64 tile) {
+  const i64 columns = PANELS * LANES / (p->matrix->activation == GATED ? 2 : 1);
+  const i64 at = row * p->matrix->outputs + tile * columns;
+  for (i64 i = 0; i < columns; i += 16) {
+    __builtin_prefetch(p->y + at + i, 1);
+    if (p->residual) __builtin_prefetch(p->residual + at + i);
   }
 }
 
 // Only the first pass over a tile would touch memory, and leave it idle during the others. So the
 // first two passes each fetch half of the next tile instead.
-static void multiply_tile(const Product *p, i64 row, i64 end, i64 tile) {
-  const i64 inputs = p->matrix->inputs, size = inputs * PANELS * LANES;
-  const stored *w = p->matrix->weight + tile * size;
-  const i64 passes = (end - row + ROWS - 1) / ROWS;
-  for (i64 pass = 0; pass < passes; pass++) {
-    const int rows = (end - row) / (passes - pass);
-    const input *x = p->x + row * inputs;
-    const stored *ahead = pass < 2 ? w + size + pass * size / 2 : w;
-    vec sums[ROWS * PANELS];
+static void multiply_tile(const Product *p, const Block *b, i64 tile) {
+  const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
+  const weight *w = (const weight *)p->matrix->weight + tile * size;
+  for (i64 pass = 0, row = 0; pass < passes; pass++) {
+    const int rows = (b->rows - row) / (passes - pass);
+    const weight *ahead = pass < 2 ? w + size + pass * size / 2 : w;
+    vec y[ROWS * PANELS];
+    for (int r = 0; r < rows; r++) expect(p, b->first + row + r, tile);
     switch (rows) {
-      case 1: multiply_rows(w, x, inputs, 1, sums, ahead); break;
-      case 2: multiply_rows(w, x, inputs, 2, sums, ahead); break;
-      case 3: multiply_rows(w, x, inputs, 3, sums, ahead); break;
-      case 4: multiply_rows(w, x, inputs, 4, sums, ahead); break;
-      case 5: multiply_rows(w, x, inputs, 5, sums, ahead); break;
-      default: multiply_rows(w, x, inputs, ROWS, sums, ahead);
+      case 1: multiply_rows(w, b, row, 1, y, ahead); break;
+      case 2: multiply_rows(w, b, row, 2, y, ahead); break;
+      case 3: multiply_rows(w, b, row, 3, y, ahead); break;
+      case 4: multiply_rows(w, b, row, 4, y, ahead); break;
+      case 5: multiply_rows(w, b, row, 5, y, ahead); break;
+      default: multiply_rows(w, b, row, ROWS, y, ahead);
     }
-    for (int r = 0; r < rows; r++) finish(p, row++, tile, sums + r * PANELS);
+    for (int r = 0; r < rows; r++, row++)
+      finish(p, b->first + row, b->scales[row], tile, y + r * PANELS);
+  }
+}
+
+// Each thread prepares the blocks that it meets for itself, which saves waiting for the others.
+void team_multiply(const Product *p, char *scratch) {
+  const Matrix *m = p->matrix;
+  const i64 tile_outputs = PANELS * LANES / (m->activation == GATED ? 2 : 1);
+  const i64 tiles = (m->outputs + tile_outputs - 1) / tile_outputs;
+  const i64 most = block_rows(m->inputs), blocks = (p->rows + most - 1) / most;
+  const i64 stride = stride_of(m->inputs), passes = (p->rows + ROWS - 1) / ROWS;
+  Block b;
+  b.x = (input *)scratch, b.first = -1, b.stride = stride / sizeof(input);
+  b.depth = (m->inputs + STEP - 1) / STEP * STEP;
+  // Guided shares are long runs of tiles, and shrink so that a delayed thread holds up little.
+#pragma omp for schedule(guided)
+  for (i64 i = 0; i < blocks * tiles; i++) {
+    const i64 block = i / tiles, first = passes * block / blocks * ROWS;
+    if (b.first != first) {
+      b.first = first, b.rows = MIN(passes * (block + 1) / blocks * ROWS, p->rows) - first;
+      prepare(p, &b, (float *)(scratch + most * stride));
+    }
+    multiply_tile(p, &b, i % tiles);
   }
 }
 
 // Returns 0, or 1 if memory ran out.
 int linear(const Matrix *m, const float *x, const float *residual, float *y, i64 rows,
            int threads) {
-#ifdef DOT_BFLOAT16
-  input *narrowed = malloc(rows * m->inputs * sizeof(input));
-  if (!narrowed) return 1;
-  for (i64 i = 0, n = rows * m->inputs; i < n; i++) narrowed[i] = narrow(x[i]);
-  const Product p = {m, narrowed, residual, y};
-#else
-  const Product p = {m, x, residual, y};
-#endif
-  const i64 tile_outputs = PANELS * LANES / (m->gated ? 2 : 1);
-  const i64 tiles = (m->outputs + tile_outputs - 1) / tile_outputs;
-  const i64 blocks = (rows + ROW_BLOCK - 1) / ROW_BLOCK;
-  // Guided shares are long runs of tiles, and shrink so that a delayed thread holds up little.
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (i64 i = 0; i < blocks * tiles; i++) {
-    i64 block = i / tiles;
-    multiply_tile(&p, rows * block / blocks, rows * (block + 1) / blocks, i % tiles);
-  }
-#ifdef DOT_BFLOAT16
-  free(narrowed);
-#endif
+  const i64 each = scratch_bytes(m->inputs);
+  char *scratch = aligned_alloc(64, threads * each);
+  if (!scratch) return 1;
+  const Product p = {m, x, residual, y, rows};
+#pragma omp parallel num_threads(threads)
+  team_multiply(&p, scratch + omp_get_thread_num() * each);
+  free(scratch);
   return 0;
 }
 
-void rms_norm(const float *x, const float *weight, float *y, i64 rows, i64 width, float eps,
+void rms_norm(const float *x, const float *gain, float *y, i64 rows, i64 width, float eps,
               int threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > 1 << 16)
-  for (i64 row = 0; row < rows; row++) {
-    const float *in = x + row * width;
-    vec squares = splat(0);
-    i64 i = 0;
-    for (; i + LANES <= width; i += LANES) squares += *(const vec *)(in + i) * *(const vec *)(in + i);
-    for (; i < width; i++) squares[0] += in[i] * in[i];
-    float scale = 1 / sqrtf(total(squares) / width + eps);
-    for (i = 0; i < width; i++) y[row * width + i] = in[i] * scale * weight[i];
-  }
+  for (i64 row = 0; row < rows; row++)
+    normalise(x + row * width, gain, y + row * width, width, eps);
 }

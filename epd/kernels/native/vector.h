@@ -11,6 +11,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -31,7 +32,14 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES), aligned(2)));
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE vec larger(vec a, vec b) {
+#if LANES == 8
+  return _mm256_max_ps(a, b);
+#else
+  return choose(a > b, a, b);
+#endif
+}
 
 INLINE float total(vec x) {
   UNROLL for (int step = LANES / 2; step; step /= 2) x += __builtin_shuffle(x, LANE_IDS ^ step);
@@ -56,12 +64,13 @@ INLINE vec totals(vec x[LANES]) {
 // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series: within 2e-7, relative.
 // Arguments are clamped to +-80, so that nothing later meets a slow denormal or an infinity.
 INLINE vec exponential(vec x) {
-  x = choose(x < -80.0f, splat(-80.0f), choose(x > 80.0f, splat(80.0f), x));
+  x = -larger(splat(-80.0f), -larger(splat(-80.0f), x));
   const vec rounder = splat(0x1.8p23f);  // adding it leaves an integer in the low bits
   vec shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
   vec r = x - n * 0x1.63p-1f - n * (float)(M_LN2 - 0x1.63p-1);
-  vec series = splat(1.0f);
-  UNROLL for (int term = 7; term; term--) series = 1.0f + series * (r * (1.0f / term));
+  const float factorials[] = {1, 1, 2, 6, 24, 120, 720};
+  vec series = splat(1.0f / 5040);
+  UNROLL for (int term = 6; term >= 0; term--) series = series * r + 1 / factorials[term];
   return (vec)((uvec)series + ((uvec)shifted << 23));
 }
 

@@ -1,0 +1,131 @@
+// Attention for many queries at once, as two matrix products around a running softmax.
+//
+// Queries lie across the lanes. So the softmax needs no sum across a vector, keys and values are
+// read as they are, one number at a time, and any head size will do.
+#include "kernels.h"
+
+#define WIDE (LANES == 16 ? 4 : 2)  // vectors of queries
+#define GROUP (WIDE * LANES)
+#define TALL 6  // with WIDE, as many sums as stay in registers
+#define STRETCH 48  // keys at a time; with their values they stay in the first-level cache
+
+typedef struct {
+  vec peak[WIDE], mass[WIDE];
+  ivec last[WIDE];
+} Softmax;
+
+// out[n] = out[n] * fade + the sum over k of a[n][k] * b[k], for TALL values of n.
+INLINE void outer(vec (*out)[WIDE], const vec *fade, const float *a, i64 n_stride, i64 k_stride,
+                  const vec (*b)[WIDE], i64 depth) {
+  vec sums[TALL][WIDE];
+  UNROLL for (int n = 0; n < TALL; n++)
+    UNROLL for (int c = 0; c < WIDE; c++) sums[n][c] = fade ? out[n][c] * fade[c] : splat(0);
+#pragma GCC unroll 4
+  for (i64 k = 0; k < depth; k++)
+    UNROLL for (int n = 0; n < TALL; n++)
+      UNROLL for (int c = 0; c < WIDE; c++) sums[n][c] += a[n * n_stride + k * k_stride] * b[k][c];
+  UNROLL for (int n = 0; n < TALL; n++)
+    UNROLL for (int c = 0; c < WIDE; c++) out[n][c] = sums[n][c];
+}
+
+// Turn scores into weights, and say by how much the earlier ones must shrink.
+INLINE void weigh(Softmax *s, vec (*scores)[WIDE], i64 start, i64 count, vec fade[WIDE]) {
+  vec top[WIDE];
+  if (start + count - 1 > s->last[0][0])
+    for (i64 t = 0; t < count; t++)
+      UNROLL for (int c = 0; c < WIDE; c++)
+        scores[t][c] = choose(s->last[c] < (int32_t)(start + t), splat(-INFINITY), scores[t][c]);
+  UNROLL for (int c = 0; c < WIDE; c++) top[c] = s->peak[c];
+  for (i64 t = 0; t < count; t++)
+    UNROLL for (int c = 0; c < WIDE; c++) top[c] = larger(top[c], scores[t][c]);
+  UNROLL for (int c = 0; c < WIDE; c++) {
+    fade[c] = exponential(s->peak[c] - top[c]);
+    vec mass = s->mass[c] * fade[c];
+    for (i64 t = 0; t < count; t++) mass += scores[t][c] = exponential(scores[t][c] - top[c]);
+    s->mass[c] = mass, s->peak[c] = top[c];
+  }
+}
+
+#define ALIGNED __attribute__((aligned(64)))
+
+void attend_many(const Queries *q) {
+  const i64 dim = q->dim, padded = (dim + TALL - 1) / TALL * TALL;
+  const i64 groups = (q->count + GROUP - 1) / GROUP;
+  vec in[groups][dim][WIDE] ALIGNED, out[groups][padded][WIDE] ALIGNED;
+  vec scores[STRETCH][WIDE] ALIGNED;
+  float keys[STRETCH][dim], values[STRETCH][padded];
+  Softmax softmax[groups];
+  memset(out, 0, sizeof out), memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
+
+  const float scale = 1 / sqrtf(dim);
+  for (i64 i = 0; i < groups * GROUP; i++) {  // the last query also fills what is left of a group
+    const i64 g = i / GROUP, c = i % GROUP / LANES, lane = i % LANES, own = MIN(i, q->count - 1);
+    for (i64 d = 0; d < dim; d++) ((float *)in[g][d])[i % GROUP] = q->in[own][d] * scale;
+    softmax[g].peak[c][lane] = -INFINITY, softmax[g].mass[c][lane] = 0;
+    softmax[g].last[c][lane] = q->last[own];
+  }
+
+  for (i64 start = 0; start < q->keys; start += STRETCH) {
+    const i64 count = MIN(STRETCH, q->keys - start);
+    for (i64 t = 0; t < count; t++) q->fetch(q->source, start + t, keys[t], values[t]);
+    for (i64 g = 0; g < groups; g++) {
+      if (start > softmax[g].last[WIDE - 1][LANES - 1]) continue;
+      vec fade[WIDE];
+      for (i64 t = 0; t < count; t += TALL) outer(scores + t, NULL, keys[t], dim, 1, in[g], dim);
+      weigh(softmax + g, scores, start, count, fade);
+      for (i64 d = 0; d < dim; d += TALL)
+        outer(out[g] + d, fade, values[0] + d, 1, padded, scores, count);
+    }
+  }
+
+  for (i64 i = 0; i < q->count; i++) {
+    const i64 g = i / GROUP;
+    const float share = 1 / ((float *)softmax[g].mass)[i % GROUP];
+    for (i64 d = 0; d < dim; d++) q->out[i][d] = ((float *)out[g][d])[i % GROUP] * share;
+  }
+}
+
+typedef struct {
+  const float *keys;
+  i64 width, dim;
+} Run;
+
+static void fetch_from_run(const void *source, i64 index, float *key, float *value) {
+  const Run *run = source;
+  const float *row = run->keys + index * 3 * run->width;
+  for (i64 i = 0; i < run->dim; i += 16) {  // rows lie too far apart for the hardware to follow
+    __builtin_prefetch(row + STRETCH * 3 * run->width + i, 0, 2);
+    __builtin_prefetch(row + (STRETCH * 3 + 1) * run->width + i, 0, 2);
+  }
+  memcpy(key, row, run->dim * sizeof(float));
+  memcpy(value, row + run->width, run->dim * sizeof(float));
+}
+
+// `qkv` is [row, 3, head, dim]. A row attends within its run, and run i ends before ends[i].
+void vision_attention(float *qkv, const float *cos, const float *sin, float *out, const i64 *ends,
+                      i64 runs, i64 heads, i64 dim, int threads) {
+  const i64 width = heads * dim;
+#pragma omp parallel num_threads(threads)
+  {
+    if (cos) {
+#pragma omp for
+      for (i64 r = 0; r < ends[runs - 1]; r++)
+        rotate(qkv + r * 3 * width, 2 * heads, dim, cos + r * dim / 2, sin + r * dim / 2);
+    }
+    for (i64 i = 0, start = 0; i < runs; start = ends[i++]) {
+#pragma omp for schedule(dynamic) collapse(2) nowait
+      for (i64 head = 0; head < heads; head++)
+        for (i64 first = start; first < ends[i]; first += MOST_QUERIES) {
+          const Run run = {qkv + (start * 3 + 1) * width + head * dim, width, dim};
+          Queries q = {MIN(MOST_QUERIES, ends[i] - first), dim, ends[i] - start};
+          q.fetch = fetch_from_run, q.source = &run;
+          for (i64 n = 0; n < q.count; n++) {
+            q.in[n] = qkv + (first + n) * 3 * width + head * dim;
+            q.out[n] = out + (first + n) * width + head * dim;
+            q.last[n] = q.keys - 1;
+          }
+          attend_many(&q);
+        }
+    }
+  }
+}

@@ -1,0 +1,41 @@
+// A decoder's layers in one call. A step of one token is hundreds of products of a few microseconds
+// each, and Python would take longer to start them than they take to run.
+#include "kernels.h"
+
+typedef struct {
+  const float *attention_norm, *head_gains, *mlp_norm;
+  const Matrix *qkv, *out, *gated, *down;
+} Layer;
+
+// `pool` is the first layer's. Returns 0, or 1 if memory ran out.
+int run_layers(const Layer *layers, i64 count, const Pool *pool, i64 layer_stride,
+               const Batch *batch, float *x, float eps, int threads) {
+  const i64 rows = batch->rows, dim = pool->head_dim, rotated = pool->heads + pool->kv_heads;
+  const i64 qkv_width = layers->qkv->outputs, inner = MAX(layers->down->inputs, pool->heads * dim);
+  const i64 each = scratch_bytes(MAX(inner, layers->qkv->inputs));
+  char *memory = aligned_alloc(64, threads * each + (rows * (qkv_width + inner) / 16 + 1) * 64);
+  if (!memory) return 1;
+  float *qkv = (float *)(memory + threads * each), *hidden = qkv + rows * qkv_width;
+
+#pragma omp parallel num_threads(threads)
+  {
+    char *scratch = memory + omp_get_thread_num() * each;
+    Pool own = *pool;
+    for (const Layer *l = layers; l < layers + count; l++, own.kv += layer_stride) {
+      team_multiply(&(Product){l->qkv, x, NULL, qkv, rows, l->attention_norm, eps}, scratch);
+      if (l->head_gains) {
+#pragma omp for
+        for (i64 i = 0; i < rows * rotated; i++) {
+          float *head = qkv + i / rotated * qkv_width + i % rotated * dim;
+          normalise(head, l->head_gains + i % rotated * dim, head, dim, eps);
+        }
+      }
+      team_attend(&own, batch, qkv, hidden);
+      team_multiply(&(Product){l->out, hidden, x, x, rows}, scratch);
+      team_multiply(&(Product){l->gated, x, NULL, hidden, rows, l->mlp_norm, eps}, scratch);
+      team_multiply(&(Product){l->down, hidden, x, x, rows}, scratch);
+    }
+  }
+  free(memory);
+  return 0;
+}
