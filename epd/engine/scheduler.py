@@ -93,8 +93,9 @@ class Scheduler:
             if not budget:
                 break
             self._adopt_cached_blocks(sequence)
-            step.chunks.append(self._chunk(sequence, min(sequence.pending, budget)))
-            budget -= step.chunks[-1].length
+            if length := min(sequence.computable, budget):
+                step.chunks.append(self._chunk(sequence, length))
+                budget -= length
         return step
 
     def finish(self, chunk: Chunk, computed: bool = True) -> None:

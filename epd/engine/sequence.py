@@ -32,6 +32,7 @@ class Sequence:
     computed: int = 0  # leading tokens whose KV is in `blocks`
     cached: int = 0  # of those, the ones that came from the prefix cache
     runnable: bool = False  # false while it waits for tensors from another stage
+    horizon: int | None = None  # the first token whose embedding has not come yet
     media_rows: dict[int, int] = field(default_factory=dict)  # placeholder index: embedding row
     guide: Guide | None = None
     _keys: list[bytes] = field(default_factory=list)
@@ -43,6 +44,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def computable(self) -> int:
+        """Of the pending tokens."""
+        return self.pending if self.horizon is None else max(self.horizon - self.computed, 0)
 
     @property
     def blocks_wanted(self) -> int:

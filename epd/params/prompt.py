@@ -1,6 +1,7 @@
 """A prompt as the language model sees it: token ids, and where media lie among them."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ BLOCK_SIZE = 16  # tokens a KV block; kernels/native/attention.c has the same nu
 
 Modality = Literal["image", "video"]
 Grid = tuple[int, int, int]  # frames, rows, columns
+PartKey = tuple[str, int]  # mm_hash, and the part's index in its item
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,11 @@ class MediaItem:
     part_tokens: tuple[int, ...]  # the rows of embeddings that each part gives
     spans: tuple[Span, ...]  # those rows fill these in order; markers may lie between them
     time_step: float = 1.0  # with MRoPE, how far apart the grid's frames lie
+
+
+def parts_of(items: Iterable[MediaItem]) -> dict[PartKey, int]:
+    """The token count of each distinct part."""
+    return {(i.mm_hash, index): n for i in items for index, n in enumerate(i.part_tokens)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,41 @@
 """What a request would cost each worker, given what the router believes it to have cached."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
-from epd.params.prompt import BLOCK_SIZE, MediaItem, Prompt
+from epd.params.prompt import BLOCK_SIZE, PartKey, Prompt, parts_of
 from epd.router.members import Member
 
 DECODE_WORK = 64  # what one running answer counts as; the unit is a token to prefill
 _ENCODE_WORK = 10  # for each token of an item
 
+Parts = Mapping[PartKey, int]  # with their token counts
 
-def encode_work(items: Sequence[MediaItem], member: Member) -> int:
-    uncached = {item.mm_hash: item for item in items if not member.may_have(item.mm_hash)}
-    return _ENCODE_WORK * sum(sum(item.part_tokens) for item in uncached.values())
+
+def encode_work(parts: Parts, member: Member) -> int:
+    return _ENCODE_WORK * sum(n for key, n in parts.items() if not member.may_have(key))
+
+
+def deal(parts: Parts, encoders: Sequence[Member]) -> dict[Member, Parts]:
+    """A part goes to the encoder that has it. The rest are divided so that all end together.
+
+    Each gets one run of them, so that few pictures are decoded for more than one encoder.
+    """
+    owners = {key: e for e in encoders for key in parts if e.may_have(key)}
+    new = {key: _ENCODE_WORK * n for key, n in parts.items() if key not in owners}
+    backlogs, quotas = {e: e.backlog for e in encoders}, Counter[Member]()
+    for work in new.values():
+        quotas[min(encoders, key=lambda e: (backlogs[e] + quotas[e], e.chosen))] += work
+    takers, ends = list(quotas), list(accumulate(quotas.values()))
+    for (key, work), end in zip(new.items(), accumulate(new.values()), strict=True):
+        owners[key] = takers[bisect_left(ends, end - work / 2)]
+    shares: dict[Member, dict[PartKey, int]] = {}
+    for key, tokens in parts.items():
+        shares.setdefault(owners[key], {})[key] = tokens
+    return dict(shares)
 
 
 class Prefix:
@@ -33,5 +55,5 @@ class Prefix:
 
     def work(self, member: Member) -> int:
         cached = BLOCK_SIZE * sum(1 for _ in takewhile(member.may_have, self.keys))
-        own = encode_work(self._prompt.items, member) if "E" in member.role else 0
+        own = encode_work(parts_of(self._prompt.items), member) if "E" in member.role else 0
         return len(self._prompt.token_ids) - cached + own

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 
 from epd.config import Config
 from epd.errors import Preempted, Unavailable, WorkerDied, WorkerLost
@@ -67,50 +67,38 @@ class Fleet:
         if self._closed:
             raise Unavailable(_CLOSED)
         for stage in self.stages:
-            if not self.ready(stage):
+            if all(member.silent for member in self.ready(stage)):
                 raise Unavailable(f"No {STAGE_NAMES[stage]} worker is ready.")
 
     def ready(self, stage: str = "") -> list[Member]:
         return [m for m in self.members if m.state == "ready" and stage in m.role]
 
-    async def choose(
-        self,
-        attempt: Attempt,
-        stage: str,
-        work: Callable[[Member], int],
-        cached_first: bool = False,
-    ) -> Member:
-        """The one that would be done first, counting what it has and the `work` that this adds.
+    async def choose(self, attempt: Attempt, stage: str, work: Callable[[Member], int]) -> Member:
+        """The one that would be done first, counting what it has and the `work` that this adds."""
+        costs = {member: work(member) for member in await self.candidates(attempt, stage)}
+        member = min(costs, key=lambda m: (m.backlog + costs[m], costs[m], m.chosen))
+        return self.enlist(attempt, member, costs[member])
 
-        With `cached_first`, the one to which it adds the least, however busy that is.
-        """
-        self._waiting.add(attempt)
-        try:
-            members = await self._candidates(attempt, stage)
-        finally:
-            self._waiting.remove(attempt)
-        costs = {member: work(member) for member in members}
-        backlog = {member: 0 if cached_first else sum(member.work.values()) for member in members}
-        member = min(
-            members,
-            key=lambda m: (backlog[m] + costs[m], costs[m], sum(m.work.values()), m.chosen),
-        )
+    def enlist(self, attempt: Attempt, member: Member, work: int) -> Member:
         member.chosen = next(self._numbers)
         if attempt is self._alone:
             self._move_from(member, "is wanted for one request alone", but=attempt)
-        return attempt.join(member, costs[member])
+        return attempt.join(member, work)
 
-    async def _candidates(self, attempt: Attempt, stage: str) -> list[Member]:
+    async def candidates(self, attempt: Attempt, stage: str) -> list[Member]:
         """Those that may take the attempt. If there is none, wait for one."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._config.recovery_seconds):
+        self._waiting.add(attempt)
+        try:
+            async with asyncio.timeout(seconds := self._config.recovery_seconds):
                 while not (members := self._open_to(attempt, stage)):
                     await self._changed.wait()
-                best = min((m.silent, m in attempt.shunned) for m in members)
-                return [m for m in members if (m.silent, m in attempt.shunned) == best]
-        raise Unavailable(
-            f"No {STAGE_NAMES[stage]} worker was ready within {self._config.recovery_seconds:g} s."
-        )
+        except TimeoutError:
+            name = STAGE_NAMES[stage]
+            raise Unavailable(f"No {name} worker was ready within {seconds:g} s.") from None
+        finally:
+            self._waiting.remove(attempt)
+        best = min((m.silent, m in attempt.shunned) for m in members)
+        return [m for m in members if (m.silent, m in attempt.shunned) == best]
 
     @contextmanager
     def attempt(
@@ -183,7 +171,7 @@ class Fleet:
                     elif (
                         attempt := self._attempts.get(event.request_id)
                     ) and attempt in member.work:
-                        attempt.deliver(event)
+                        attempt.hear(member, event)
         except WorkerLost as error:
             self._bury(member, error)
 

@@ -1,36 +1,28 @@
 """One attempt at a request: through encode, prefill and decode."""
 
-import asyncio
-import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 from epd.errors import MissingItem, WorkerError
 from epd.params.handover import DisaggregatedParams
-from epd.params.prompt import MediaItem
-from epd.router.affinity import DECODE_WORK, Prefix, encode_work
+from epd.params.prompt import MediaItem, parts_of
+from epd.router.affinity import DECODE_WORK, Parts, Prefix, deal, encode_work
 from epd.router.answer import Answer, Delta
+from epd.router.encoding import Encoding
 from epd.router.fleet import Fleet
 from epd.router.members import Attempt, Member
-from epd.router.pixels import PixelSource
 from epd.router.planner import Plan
 from epd.router.query import Query
-from epd.router.traces import Traces
 from epd.stages.messages import (
     Consumer,
     Decline,
-    Encode,
-    Encoded,
     Event,
     Generate,
     Job,
-    NeedPixels,
     Prefilled,
     Reserve,
     Stop,
-    SupplyPixels,
     Token,
 )
 
@@ -56,18 +48,18 @@ class Journey:
     request: Request
     attempt: Attempt
     fleet: Fleet
-    pixels: PixelSource
-    traces: Traces
+    encoding: Encoding
     handle_seconds: float
 
     async def encode_only(self) -> DisaggregatedParams:
         params, items = self.request.plan.params, self.request.plan.prompt.items
         if not items:
             return params
-        encoder = await self._choose_encoder(items)
-        params = await self._encode(encoder, items, _stranger(encoder))
-        self.attempt.hand_over(encoder, self.handle_seconds)
-        return params
+        shares = await self._choose_encoders(items)
+        await self.encoding.run(shares, _stranger(next(iter(shares))))
+        for encoder in shares:
+            self.attempt.hand_over(encoder, self.handle_seconds)
+        return self.encoding.add_to(params, items)
 
     def run(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
         return {
@@ -80,13 +72,10 @@ class Journey:
         self, job: Job, answers: Sequence[Answer]
     ) -> AsyncGenerator[Delta, None]:
         """KV is handed over also for a `max_tokens` of 1, since the next stage's may be larger."""
-        prefiller, params = await self._embeddings()
+        prefiller = await self._embeddings()
         longer = replace(job.sampling, max_tokens=max(job.sampling.max_tokens, 2))
-        params = replace(params, request_type="context_only")
-        command = Generate(
-            self.attempt.id, replace(job, sampling=longer), params, _stranger(prefiller)
-        )
-        prefilled = await self._prefill(prefiller, command)
+        longer_job = replace(job, sampling=longer)
+        prefilled = await self._prefill(prefiller, longer_job, _stranger(prefiller))
         self.attempt.hand_over(prefiller, self.handle_seconds)
         for token in prefilled.tokens:
             finish = job.sampling.finish(token.token, 1)
@@ -114,11 +103,10 @@ class Journey:
 
     async def _whole(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
         attempt = self.attempt
-        prefiller, params = await self._embeddings()
-        decoder, consumer = await self._reserve(job, prefiller), None
-        if decoder is not prefiller:
-            params, consumer = replace(params, request_type="context_only"), Consumer(decoder.reach)
-        prefilled = await self._prefill(prefiller, Generate(attempt.id, job, params, consumer))
+        prefiller = await self._embeddings()
+        decoder = await self._reserve(job, prefiller)
+        consumer = None if decoder is prefiller else Consumer(decoder.reach)
+        prefilled = await self._prefill(prefiller, job, consumer)
         attempt.keep_only(prefiller, decoder)
         attempt.join(decoder, DECODE_WORK * len(job.choices))
         deltas = [self._delta(answers, token) for token in prefilled.tokens]
@@ -138,56 +126,30 @@ class Journey:
         while _going(job, answers):
             yield await self._next(decoder, answers)
 
-    async def _embeddings(self) -> tuple[Member, DisaggregatedParams]:
-        """Choose the prefill worker, and encode the items that it will lack."""
+    async def _embeddings(self) -> Member:
+        """Choose the prefill worker, and set encoders to the items that it will lack."""
         plan, prefix = self.request.plan, Prefix(self.request.plan.prompt)
         prefiller = await self.fleet.choose(self.attempt, "P", prefix.work)
         prefiller.remember(prefix.keys)
         missing = [item for item in plan.prompt.items if item.mm_hash not in plan.params.ec_items]
         if missing and "E" in prefiller.role:
-            return prefiller, await self._encode(prefiller, missing, None)
+            await self.encoding.run({prefiller: parts_of(missing)}, None)
+            return prefiller
         if self.attempt.movable and not self.request.interrupted:  # or a wrong hint would recur
             missing = [item for item in missing if not prefiller.may_have(item.mm_hash)]
-        if not missing or "E" not in self.fleet.stages:  # prefill names an item that it lacks
-            return prefiller, plan.params
-        encoder = await self._choose_encoder(missing)
-        return prefiller, await self._encode(encoder, missing, Consumer(prefiller.reach))
+        if missing and "E" in self.fleet.stages:  # otherwise prefill names an item that it lacks
+            shares = await self._choose_encoders(missing)
+            await self.encoding.begin(shares, Consumer(prefiller.reach))
+        return prefiller
 
-    async def _choose_encoder(self, items: Sequence[MediaItem]) -> Member:
-        work = partial(encode_work, items)
-        return await self.fleet.choose(self.attempt, "E", work, cached_first=True)
+    async def _choose_encoders(self, items: Sequence[MediaItem]) -> dict[Member, Parts]:
+        shares = deal(parts_of(items), await self.fleet.candidates(self.attempt, "E"))
+        for encoder, parts in shares.items():
+            self.fleet.enlist(self.attempt, encoder, encode_work(parts, encoder))
+        return shares
 
     async def _choose_decoder(self, job: Job) -> Member:
         return await self.fleet.choose(self.attempt, "D", lambda _: DECODE_WORK * len(job.choices))
-
-    async def _encode(
-        self, encoder: Member, items: Sequence[MediaItem], consumer: Consumer | None
-    ) -> DisaggregatedParams:
-        attempt, plan = self.attempt, self.request.plan
-        encoder.remember(item.mm_hash for item in items)
-        attempt.send(encoder, Encode(attempt.id, tuple(items), consumer))
-        with self.pixels.supplier(attempt.id, encoder.reach) as supplier:
-            while not isinstance(event := await attempt.receive(), Encoded):
-                if isinstance(event, SupplyPixels):
-                    attempt.send(encoder, event)
-                else:
-                    need = _expect(event, NeedPixels)
-                    render = supplier.supply(need, plan.media[need.mm_hash])
-                    render.add_done_callback(partial(self._on_rendered, time.time()))
-        return replace(
-            plan.params,
-            ec_items=plan.params.ec_items | event.params.ec_items,
-            agents=plan.params.agents | event.params.agents,
-        )
-
-    def _on_rendered(self, start: float, render: asyncio.Future[SupplyPixels]) -> None:
-        if render.cancelled():
-            return
-        if error := render.exception():
-            self.attempt.fail(error)
-        else:
-            self.traces.record_preprocess(self.request.id, start)
-            self.attempt.deliver(render.result())
 
     async def _reserve(self, job: Job, prefiller: Member) -> Member:
         """Find the decoder first, so that prefill never fills with KV that no one can take."""
@@ -200,20 +162,23 @@ class Journey:
             await self.attempt.reservation(None)
         return decoder
 
-    async def _prefill(self, prefiller: Member, command: Generate) -> Prefilled:
+    async def _prefill(self, prefiller: Member, job: Job, consumer: Consumer | None) -> Prefilled:
+        params = self.request.plan.params
+        if consumer:
+            params = replace(params, request_type="context_only")
+        command = Generate(self.attempt.id, job, params, consumer, self.encoding.hashes)
         self.attempt.send(prefiller, command)
+        self.encoding.forward_to(prefiller)
         try:
             prefilled = _expect(await self.attempt.receive(), Prefilled)
         except MissingItem:
-            prefiller.forget(command.job.prompt.hashes)
+            prefiller.forget(job.prompt.hashes)
             raise
-        prefiller.remember(command.job.prompt.hashes)
+        prefiller.remember(job.prompt.hashes)
         if self.request.cached_tokens is None:
             self.request.cached_tokens = prefilled.cached_tokens
         if (given := self.request.query.params) and given.ec_items:
-            prefiller.worker.send(
-                Decline(given)
-            )  # no one else would release those that a cache spared
+            prefiller.worker.send(Decline(given))  # or those that a cache spared would stay held
         return prefilled
 
     def _hand_to(

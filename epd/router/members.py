@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,16 +10,15 @@ from epd.errors import Preempted, WorkerLost
 from epd.params.handles import Reach
 from epd.router.workers import Worker
 from epd.stages.messages import (
-    Encode,
+    Encoded,
     Event,
     Failed,
-    Generate,
+    NeedPixels,
+    Order,
     Release,
     Renew,
-    Reserve,
     Reserved,
     Stop,
-    SupplyPixels,
 )
 
 _REMEMBERED = 1 << 15  # items and prefix blocks, for each worker
@@ -42,6 +41,10 @@ class Member:
     @property
     def reach(self) -> Reach:
         return self.worker.info.reach
+
+    @property
+    def backlog(self) -> int:
+        return sum(self.work.values())
 
     def may_have(self, key: Hashable) -> bool:
         """A hint: the worker decides what it keeps."""
@@ -71,9 +74,10 @@ class Attempt:
         self.shunned = shunned  # the workers of an earlier one, between which a pull failed
         self.members: set[Member] = set()  # every one that it has used
         self.error: BaseException | None = None
+        self.on_encoder_event: Callable[[Member, NeedPixels | Encoded], None] = lambda *_: None
         self._first_commands: dict[Member, int] = {}
         self._reserved = asyncio.Event()  # or failed
-        self._inbox: asyncio.Queue[Event | SupplyPixels] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Event] = asyncio.Queue()
 
     def join(self, member: Member, work: int) -> Member:
         """From now on the attempt counts as the worker's load, and fails if the worker dies."""
@@ -84,9 +88,7 @@ class Attempt:
             self.members.add(member)
         return member
 
-    def send(
-        self, member: Member, command: Encode | SupplyPixels | Reserve | Generate | Stop
-    ) -> None:
+    def send(self, member: Member, command: Order | Stop) -> None:
         if self in member.work:
             member.worker.send(command)
             self._first_commands.setdefault(member, member.worker.sent)
@@ -105,13 +107,19 @@ class Attempt:
         except TimeoutError:
             self.fail(Preempted("Decode had no room."))
 
-    async def receive(self) -> Event | SupplyPixels:
+    async def receive(self) -> Event:
         event = await self._inbox.get()
         if isinstance(event, Failed):
             raise event.error
         return event
 
-    def deliver(self, event: Event | SupplyPixels) -> None:
+    def hear(self, member: Member, event: Event) -> None:
+        if isinstance(event, NeedPixels | Encoded):
+            self.on_encoder_event(member, event)
+        else:
+            self.deliver(event)
+
+    def deliver(self, event: Event) -> None:
         if isinstance(event, Failed):
             self.fail(event.error)
         elif isinstance(event, Reserved):

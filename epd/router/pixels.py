@@ -3,9 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import get_args
 
 from epd.config import Config
@@ -30,15 +29,6 @@ class PixelSource:
         # A pool each: a clip holds its thread for long, and no photograph should wait for that.
         count = min(os.cpu_count() or 1, 8)
         self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in get_args(Modality)}
-
-    @contextmanager
-    def supplier(self, attempt_id: str, reach: Reach) -> Iterator["Supplier"]:
-        """When the block ends, decoding stops, and what was not pulled is released."""
-        supplier = Supplier(self, attempt_id, reach)
-        try:
-            yield supplier
-        finally:
-            supplier.close()
 
     def close(self) -> None:
         for threads in self._threads.values():
@@ -75,19 +65,19 @@ class PixelSource:
 class Supplier:
     """One attempt's renders."""
 
-    def __init__(self, source: PixelSource, attempt_id: str, reach: Reach) -> None:
+    def __init__(self, source: PixelSource, attempt_id: str) -> None:
         self._source = source
         self._holder = attempt_id
-        self._reach = reach
         self._renders: list[Future[SupplyPixels]] = []
         self._deadlines: list[Deadline] = []
 
-    def supply(self, need: NeedPixels, item: Item) -> asyncio.Future[SupplyPixels]:
+    def supply(self, need: NeedPixels, item: Item, reach: Reach) -> asyncio.Future[SupplyPixels]:
         self._renders = [render for render in self._renders if not render.done()]
-        self._renders.append(self._source.render(need, item, self._reach, self._deadlines))
+        self._renders.append(self._source.render(need, item, reach, self._deadlines))
         return asyncio.wrap_future(self._renders[-1])
 
     def close(self) -> None:
+        """Decoding stops, and what was not pulled is released."""
         for render in self._renders:
             render.cancel()
         for deadline in self._deadlines:

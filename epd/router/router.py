@@ -1,17 +1,19 @@
 """Own a request's stream, over however many attempts it takes."""
 
 import time
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import AsyncExitStack, aclosing, closing, contextmanager
+from functools import partial
 
 from epd.config import Config
 from epd.errors import HandoverError, Interrupted, MissingItem, Preempted
 from epd.params.handover import DisaggregatedParams
 from epd.router.answer import Answer, Delta
+from epd.router.encoding import Encoding
 from epd.router.fleet import STAGE_NAMES, Fleet
 from epd.router.journey import Journey, Request
-from epd.router.members import Attempt
-from epd.router.pixels import PixelSource
+from epd.router.members import Member
+from epd.router.pixels import PixelSource, Supplier
 from epd.router.planner import Planner
 from epd.router.query import Query
 from epd.router.setbacks import Setbacks
@@ -45,8 +47,8 @@ class Router:
 
     async def encode(self, request: Request) -> DisaggregatedParams:
         """Only the first stage. The handles stay open for `handle_seconds`."""
-        with self.fleet.attempt(request.id, movable=False) as attempt:
-            return await self._journey(request, attempt).encode_only()
+        with self._journey(request, movable=False) as journey:
+            return await journey.encode_only()
 
     def decline(self, params: DisaggregatedParams) -> None:
         """Release handles that will not be used, whoever made them."""
@@ -64,8 +66,8 @@ class Router:
         answers = [Answer(i, self.planner.tokenizer, sampling) for i in range(sampling.n)]
         while going := [answer for answer in answers if not answer.finished]:
             job = self._job(request, going)
-            with self.fleet.attempt(request.id, not job.pinned, setbacks.shunned) as attempt:
-                deltas = self._journey(request, attempt).run(job, answers)
+            with self._journey(request, not job.pinned, setbacks.shunned) as journey:
+                attempt, deltas = journey.attempt, journey.run(job, answers)
                 try:
                     async with AsyncExitStack() as solitude, aclosing(deltas):
                         if alone := setbacks.suspected:
@@ -119,6 +121,14 @@ class Router:
         rank = request.query.priority, request.arrival
         return Job(plan.prompt, plan.sampling, rank, choices, tuple(first.tokens), pinned)
 
-    def _journey(self, request: Request, attempt: Attempt) -> Journey:
-        seconds = self._config.handle_seconds
-        return Journey(request, attempt, self.fleet, self.pixels, self.traces, seconds)
+    @contextmanager
+    def _journey(
+        self, request: Request, movable: bool, shunned: Collection[Member] = ()
+    ) -> Iterator[Journey]:
+        with (
+            self.fleet.attempt(request.id, movable, shunned) as attempt,
+            closing(Supplier(self.pixels, attempt.id)) as supplier,
+        ):
+            record = partial(self.traces.record_preprocess, request.id)
+            encoding = Encoding(attempt, request.plan.media, supplier, record)
+            yield Journey(request, attempt, self.fleet, encoding, self._config.handle_seconds)

@@ -11,10 +11,9 @@ from torch import Tensor
 from epd.errors import EpdError, WorkerError
 from epd.models.family import PartPixels, VisionTower
 from epd.models.recipe import Box
-from epd.params.handles import Reach
-from epd.params.handover import DisaggregatedParams, EncodedItem
-from epd.params.prompt import MediaItem
-from epd.stages.encoder_cache import EncoderCache, Entry, PartKey, parts_of
+from epd.params.handles import Handle, Reach
+from epd.params.prompt import PartKey
+from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.messages import (
     Consumer,
     Emit,
@@ -39,9 +38,13 @@ _BACKLOG_BATCHES = 16
 
 @dataclass(slots=True)
 class _Request:
+    """Its `due` is how many tokens the stage would have encoded when done with it, had it begun at
+    once. The lowest goes first, so a short request passes a long one, and none waits for ever."""
+
     command: Encode
+    due: int
     entries: dict[PartKey, Entry] | None = None  # None until the cache has room
-    answered: bool = False
+    untold: list[Entry] | None = None  # None until the first `Encoded`
     since: float | None = field(default_factory=time.time)  # None once a part of it has run
 
 
@@ -50,6 +53,7 @@ class _Landed:
     pixels: Bytes
     keep: Box | None
     delivery: Delivery
+    due: int
 
 
 class EncodeStage:
@@ -70,6 +74,7 @@ class EncodeStage:
         self._emit = emit
         self._max_batch_tokens = max_batch_tokens
         self._requests: dict[str, _Request] = {}
+        self._encoded_tokens = 0
         self._asked: dict[PartKey, Entry] = {}
         self._queue: dict[Entry, _Landed] = {}
 
@@ -78,10 +83,11 @@ class EncodeStage:
         return self._requests
 
     def submit(self, command: Encode) -> None:
-        self._cache.check_fits(parts := parts_of(command.items))
-        self._requests[command.request_id] = _Request(command)
+        self._cache.check_fits(parts := command.parts)
+        new = [tokens for key, tokens in parts.items() if key not in self._cache]
+        self._requests[command.request_id] = _Request(command, self._encoded_tokens + sum(new))
         self.counts.cache_queries += len(parts)
-        self.counts.cache_hits += sum(key in self._cache for key in parts)
+        self.counts.cache_hits += len(parts) - len(new)
 
     def supply(self, command: SupplyPixels) -> None:
         if command.request_id in self._requests:
@@ -93,10 +99,10 @@ class EncodeStage:
             self._inbox.release(delivery)
         for request in list(self._requests.values()):
             if request.entries is None:
-                request.entries = self._cache.acquire(parts_of(request.command.items))
+                request.entries = self._cache.acquire(request.command.parts)
                 if request.entries is None:
                     return  # in order, or small requests would starve a large one
-            if not request.answered:
+            if request.untold != []:
                 self._serve(request, request.entries)
 
     def release(self, request_id: str) -> None:
@@ -112,10 +118,10 @@ class EncodeStage:
                 self._inbox.release(landed.delivery)
 
     def next_work(self) -> Work[Sequence[Tensor]] | None:
-        """The oldest parts that fit one batch, whichever requests they belong to."""
+        """The first parts that fit one batch, whichever requests they belong to."""
         batch: dict[Entry, _Landed] = {}
         room = self._max_batch_tokens
-        for entry in list(self._queue):
+        for entry in sorted(self._queue, key=lambda entry: self._queue[entry].due):
             if (room := room - entry.tokens) < 0 and batch:
                 break
             batch[entry] = self._queue.pop(entry)
@@ -139,27 +145,33 @@ class EncodeStage:
         for part, pixels in delivery.parts():
             if entry := self._asked.pop((mm_hash, part.index), None):
                 delivery.holders += 1
-                self._queue[entry] = _Landed(pixels, part.keep, delivery)
+                self._queue[entry] = _Landed(
+                    pixels, part.keep, delivery, self._requests[request_id].due
+                )
 
     def _serve(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
         request_id, consumer = request.command.request_id, request.command.consumer
-        if error := next((entry.error for entry in entries.values() if entry.error), None):
+        untold = request.untold or list(entries.values())
+        if error := next((entry.error for entry in untold if entry.error), None):
             self._emit(Failed(request_id, error))
-        elif not all(entry.ready for entry in entries.values()):
-            self._ask_for_pixels(request_id, [e for e in entries.values() if e.unclaimed])
-        elif consumer is None:  # the entries stay held, for this worker's prefill to find
-            request.answered = True
-            self._emit(Encoded(request_id, DisaggregatedParams()))
-        else:
-            items = self._export(request_id, request.command.items, entries, consumer)
-            self.release(request_id)  # from here on the leases hold them
-            params = DisaggregatedParams(ec_items=items, agents=self._transfers.agents)
-            self._emit(Encoded(request_id, params))
+            return
+        self._ask_for_pixels(request, [entry for entry in untold if entry.unclaimed])
+        ready = [entry for entry in untold if entry.ready]
+        last = len(ready) == len(untold)
+        # Not before its turn: the later stages would keep blocks and a place for it meanwhile.
+        has_news = request.since is None and (ready or request.untold is None)
+        if last or (consumer and has_news):
+            request.untold = [entry for entry in untold if not entry.ready]
+            handles = self._export(request_id, ready, consumer) if consumer and ready else {}
+            agents = self._transfers.agents
+            self._emit(Encoded(request_id, handles, last, self._cache.origin, agents))
+        if last and consumer:  # leases hold them now; without one, this worker's prefill needs them
+            self.release(request_id)
 
-    def _ask_for_pixels(self, request_id: str, missing: list[Entry]) -> None:
+    def _ask_for_pixels(self, request: _Request, missing: list[Entry]) -> None:
+        request_id = request.command.request_id
         for mm_hash in dict.fromkeys(entry.key[0] for entry in missing):
-            backlog = sum(entry.tokens for entry in (*self._asked.values(), *self._queue))
-            if backlog >= _BACKLOG_BATCHES * self._max_batch_tokens:
+            if self._backlog(request.due) >= _BACKLOG_BATCHES * self._max_batch_tokens:
                 return
             wanted = {entry.key: entry for entry in missing if entry.key[0] == mm_hash}
             for entry in wanted.values():
@@ -167,41 +179,32 @@ class EncodeStage:
             self._asked |= wanted
             self._emit(NeedPixels(request_id, mm_hash, tuple(index for _, index in wanted)))
 
+    def _backlog(self, due: int) -> int:
+        """The tokens whose pixels have been asked for, and that will run before those of `due`."""
+        asked = (e for e in self._asked.values() if self._requests[e.filler or ""].due <= due)
+        landed = (entry for entry, pixels in self._queue.items() if pixels.due <= due)
+        return sum(entry.tokens for entry in (*asked, *landed))
+
     def _export(
-        self,
-        holder: str,
-        items: Sequence[MediaItem],
-        entries: dict[PartKey, Entry],
-        consumer: Consumer,
-    ) -> dict[str, EncodedItem]:
+        self, holder: str, entries: list[Entry], consumer: Consumer
+    ) -> dict[PartKey, Handle]:
         cache = self._cache
-        cache.hold(entries.values())
+        cache.hold(entries)
         payloads = [
             Payload([(cache.region, cache.extents(entry))], partial(cache.release, [entry]))
-            for entry in entries.values()
+            for entry in entries
         ]
         crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
         exported = self._transfers.exports.export(
             payloads, holder, Reach() if crowded else consumer.reach
         )
-        handles = dict(zip(entries, exported, strict=True))
-        return {
-            item.mm_hash: EncodedItem(
-                tuple(handles[key] for key in parts_of([item])),
-                item.part_tokens,
-                item.grid,
-                cache.width,
-                cache.dtype,
-                cache.model,
-                item.time_step,
-            )
-            for item in items
-        }
+        return {entry.key: handle for entry, handle in zip(entries, exported, strict=True)}
 
     def _count(self, batch: dict[Entry, _Landed]) -> None:
         self.counts.batches += 1
         self.counts.batched += len(batch)
         for entry in batch:
+            self._encoded_tokens += entry.tokens
             if (request := self._requests.get(entry.filler or "")) and request.since:
                 self.counts.started += 1
                 self.counts.queue_seconds += time.time() - request.since

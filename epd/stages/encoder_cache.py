@@ -13,17 +13,11 @@ from torch import Tensor
 
 from epd.errors import EpdError, RequestError
 from epd.params.handles import Extent
-from epd.params.prompt import MediaItem
+from epd.params.prompt import PartKey
+from epd.stages.messages import Origin
 from epd.transfer.tensors import region_of
 
 _BLOCK_ROWS = 16
-
-PartKey = tuple[str, int]  # mm_hash, and the part's index in its item
-
-
-def parts_of(items: Iterable[MediaItem]) -> dict[PartKey, int]:
-    """The token count of each distinct part."""
-    return {(i.mm_hash, index): n for i in items for index, n in enumerate(i.part_tokens)}
 
 
 @dataclass(eq=False, slots=True)
@@ -49,14 +43,12 @@ class EncoderCache:
     def __init__(
         self, nbytes: int, width: int, dtype: torch.dtype, device: torch.device, model: str
     ) -> None:
-        self.model = model
         self._size = max(nbytes // (_BLOCK_ROWS * width * dtype.itemsize), 1)
         self.table = torch.empty(self._size * _BLOCK_ROWS, width, dtype=dtype, device=device)
         self.region = region_of(self.table.view(self._size, -1))
         self.nbytes = self.table.nbytes
         self._block_bytes = self.nbytes // self._size
-        self.width = width
-        self.dtype = str(dtype).removeprefix("torch.")
+        self.origin = Origin(width, str(dtype).removeprefix("torch."), model)
         self._free = list(reversed(range(self._size)))
         self._entries: dict[PartKey, Entry] = {}
         self._idle: OrderedDict[Entry, None] = OrderedDict()  # ready and unheld; the oldest first

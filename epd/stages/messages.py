@@ -7,7 +7,7 @@ from typing import Literal
 from epd.models.recipe import Box
 from epd.params.handles import Handle, Reach, Transport
 from epd.params.handover import DisaggregatedParams
-from epd.params.prompt import MediaItem, Prompt
+from epd.params.prompt import PartKey, Prompt
 from epd.params.sampling import FinishReason, Logprobs, Sampling
 
 
@@ -33,10 +33,10 @@ class Consumer:
 
 @dataclass(frozen=True, slots=True)
 class Encode:
-    """Answered by `NeedPixels` for each item that is not cached, and then by `Encoded`."""
+    """Answered by `NeedPixels` for each item that is not cached, and by `Encoded`s."""
 
     request_id: str
-    items: tuple[MediaItem, ...]
+    parts: Mapping[PartKey, int]  # this encoder's share of the request's, and their token counts
     consumer: Consumer | None  # None if this worker will prefill the request itself
 
 
@@ -59,6 +59,29 @@ class SupplyPixels:
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """What embeddings must have in common with the model that takes them."""
+
+    width: int
+    dtype: str
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """Parts that have become ready: an encoder's event, which goes on to prefill as a command.
+
+    The first comes when the encoder turns to the request, and may have no parts.
+    """
+
+    request_id: str
+    parts: Mapping[PartKey, Handle]
+    last: bool
+    origin: Origin
+    agents: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Reserve:
     """Take blocks for the KV that prefill is about to make. Answered by `Reserved`."""
 
@@ -74,6 +97,7 @@ class Generate:
     job: Job
     params: DisaggregatedParams
     consumer: Consumer | None = None  # of the KV of a `context_only`
+    coming: frozenset[str] = frozenset()  # items whose parts will follow as `Encoded`
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +130,8 @@ class Decline:
     params: DisaggregatedParams
 
 
-Command = Encode | SupplyPixels | Reserve | Generate | Stop | Release | Renew | Decline
+Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # these may take memory
+Command = Order | Stop | Release | Renew | Decline
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,12 +139,6 @@ class NeedPixels:
     request_id: str
     mm_hash: str
     parts: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    request_id: str
-    params: DisaggregatedParams
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from epd.engine.engine import Engine
 from epd.errors import EpdError, HandoverError, LeaseExpired, WorkerError, WorkerLost
+from epd.kernels.reference import Kernels
 from epd.models.family import VisionTower
 from epd.params.handover import handles_in
 from epd.stages.decode import DecodeStage
@@ -22,10 +23,12 @@ from epd.stages.messages import (
     Counts,
     Decline,
     Encode,
+    Encoded,
     Event,
     Failed,
     Generate,
     Load,
+    Order,
     Release,
     Renew,
     Reserve,
@@ -46,6 +49,7 @@ _EXPIRY_SECONDS = 0.1  # how often deadlines are looked through
 @dataclass(frozen=True, slots=True)
 class Vision:
     tower: VisionTower
+    kernels: Kernels
     inbox: PixelInbox
     max_batch_tokens: int
 
@@ -77,6 +81,7 @@ class Pipeline:
         self._next_expiry = 0.0
         self._events: list[Event] = []
         self._cache = cache
+        self._vision = vision
         self._language = language
 
         emit = self._events.append
@@ -96,6 +101,11 @@ class Pipeline:
         stages = self._encode, self._generation, self._prefill, self._decode
         self._stages: list[Stage] = [stage for stage in stages if stage]
         self._computers = deque(stage for stage in (self._encode, self._generation) if stage)
+
+    def pace_with(self, pace: Callable[[], None]) -> None:
+        """A tile takes seconds on a CPU, so the tower calls `pace` between its layers."""
+        if self._vision:
+            self._vision.kernels.pace = pace
 
     def load(self) -> Load:
         load = Load(
@@ -194,12 +204,14 @@ class Pipeline:
             self._events.append(Failed(request_id, error))
         return bool(overdue)
 
-    def _dispatch(self, command: Encode | SupplyPixels | Reserve | Generate) -> None:
+    def _dispatch(self, command: Order) -> None:
         match command:
             case Encode() if self._encode:
                 self._encode.submit(command)
             case SupplyPixels() if self._encode:
                 self._encode.supply(command)
+            case Encoded() if self._prefill:
+                self._prefill.supply(command)
             case Reserve() if self._decode:
                 self._decode.reserve(command)
             case Generate(params=params) if params.request_type == "generation_only":

@@ -2,17 +2,28 @@
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from epd.engine.sequence import Sequence
 from epd.errors import EmbeddingMismatch, EpdError, MissingItem, PlaceholderMismatch
+from epd.params.handles import Handle
 from epd.params.handover import DisaggregatedParams, EncodedItem
-from epd.params.prompt import MediaItem
-from epd.stages.encoder_cache import EncoderCache, Entry, PartKey, parts_of
+from epd.params.prompt import MediaItem, PartKey, parts_of
+from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.generation import Generation
 from epd.stages.kv_exchange import KvExchange
-from epd.stages.messages import Consumer, Emit, Failed, Generate, Prefilled, Timed, Token
+from epd.stages.messages import (
+    Consumer,
+    Emit,
+    Encoded,
+    Failed,
+    Generate,
+    Origin,
+    Prefilled,
+    Timed,
+    Token,
+)
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.transfers import Transfers
 
@@ -22,7 +33,11 @@ class _Request:
     sequence: Sequence
     params: DisaggregatedParams
     consumer: Consumer | None
+    coming: frozenset[str]
+    handles: dict[PartKey, Handle]
+    agents: dict[str, bytes]
     entries: dict[PartKey, Entry] | None = None  # None until it has blocks and the cache has room
+    awaited: dict[Entry, int] = field(default_factory=dict)  # each with its first placeholder
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,30 +77,44 @@ class PrefillStage:
         items = command.job.prompt.items
         self._cache.check_fits(parts_of(items))
         for encoded in command.params.ec_items.values():
-            self._check_origin(encoded)
+            self._check_origin(Origin(encoded.width, encoded.dtype, encoded.model))
         for item in items:
             if item.mm_hash in command.params.ec_items:
                 _check_count(item, command.params.ec_items[item.mm_hash])
         sequence = self._generation.add(command.request_id, command.job)
         self._generation.position(sequence, command.params)
-        self._requests[command.request_id] = _Request(sequence, command.params, command.consumer)
+        params = command.params
+        handles = {
+            (mm_hash, index): handle
+            for mm_hash, item in params.ec_items.items()
+            for index, handle in enumerate(item.parts)
+        }
+        self._requests[command.request_id] = _Request(
+            sequence, params, command.consumer, command.coming, handles, dict(params.agents)
+        )
+
+    def supply(self, command: Encoded) -> None:
+        if request := self._requests.get(command.request_id):
+            self._check_origin(command.origin)
+            request.handles.update(command.parts)
+            request.agents.update(command.agents)
 
     def advance(self) -> None:
         self._land()
         cache_is_full = False
         for request_id, request in list(self._requests.items()):
-            if request.sequence.runnable or not request.sequence.blocks:
-                continue
-            if request.entries is None:
+            if request.entries is None and request.sequence.blocks:
                 parts = _uncomputed_parts(request.sequence)
                 if parts and cache_is_full:
                     continue  # in order, or small requests would starve a large one
                 request.entries = self._cache.acquire(parts)
-            if request.entries is None:
-                cache_is_full = True
-                continue
+                if request.entries is None:
+                    cache_is_full = True
+                    continue
+                self._start(request, request.entries)
             try:
-                self._start_when_ready(request, request.entries)
+                if request.awaited:
+                    self._gather(request)
             except EpdError as error:
                 self._emit(Failed(request_id, error))
 
@@ -93,41 +122,53 @@ class PrefillStage:
         if (request := self._requests.pop(request_id, None)) and request.entries:
             self._cache.release(request.entries.values())
 
-    def _check_origin(self, encoded: EncodedItem) -> None:
-        cache = self._cache
-        if (encoded.width, encoded.dtype) != (cache.width, cache.dtype):
+    def _check_origin(self, theirs: Origin) -> None:
+        own = self._cache.origin
+        if (theirs.width, theirs.dtype) != (own.width, own.dtype):
             raise EmbeddingMismatch(
-                f"Embeddings of width {encoded.width} in {encoded.dtype} were handed to a model "
-                f"of width {cache.width} in {cache.dtype}."
+                f"Embeddings of width {theirs.width} in {theirs.dtype} were handed to a model "
+                f"of width {own.width} in {own.dtype}."
             )
-        if encoded.model != cache.model:
+        if theirs.model != own.model:
             raise EmbeddingMismatch(
-                f"The embeddings are of another model ({encoded.model}) than this ({cache.model})."
+                f"The embeddings are of another model ({theirs.model}) than this ({own.model})."
             )
 
-    def _start_when_ready(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
-        for entry in entries.values():
+    def _start(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
+        sequence = request.sequence
+        for item in sequence.prompt.items:
+            for key, indices in _placeholders(item).items():
+                if entry := entries.get(key):
+                    sequence.media_rows.update(zip(indices, entry.rows(), strict=True))
+                    request.awaited.setdefault(entry, indices[0])
+        self._generation.prefill(sequence, partial(self._on_first_tokens, request))
+
+    def _gather(self, request: _Request) -> None:
+        """Pull what can be pulled, and let the sequence run up to the first part that it lacks."""
+        request.awaited = {e: index for e, index in request.awaited.items() if not e.ready}
+        for entry in request.awaited:
             if entry.error:
                 raise entry.error
-        if missing := [entry for entry in entries.values() if entry.unclaimed]:
-            self._pull(request, missing)
-        elif all(entry.ready for entry in entries.values()):
-            request.sequence.media_rows = _media_rows(request.sequence, entries)
-            self._generation.prefill(request.sequence, partial(self._on_first_tokens, request))
+        unclaimed = [entry for entry in request.awaited if entry.unclaimed]
+        for mm_hash, index in (entry.key for entry in unclaimed):
+            if mm_hash not in request.coming and (mm_hash, index) not in request.handles:
+                raise MissingItem(f"ec_items has no embeddings for item {mm_hash}.")
+        if offered := [entry for entry in unclaimed if entry.key in request.handles]:
+            self._pull(request, offered)
+        # Text goes ahead of parts that are being encoded. A pull is too brief for an extra step.
+        if all(entry.key in request.handles for entry in request.awaited) and request.awaited:
+            request.sequence.horizon = request.sequence.horizon or 0
+        else:
+            request.sequence.horizon = min(request.awaited.values(), default=None)
 
     def _pull(self, request: _Request, entries: list[Entry]) -> None:
-        reads = []
-        for entry in entries:
-            mm_hash, index = entry.key
-            if (item := request.params.ec_items.get(mm_hash)) is None:
-                raise MissingItem(f"ec_items has no embeddings for item {mm_hash}.")
-            reads.append(Read(item.parts[index], self._cache.region, self._cache.extents(entry)))
+        cache = self._cache
+        reads = [Read(request.handles[e.key], cache.region, cache.extents(e)) for e in entries]
         for entry in entries:
             entry.filler = request.sequence.id
-        self._cache.hold(entries)  # for the reads
-        self._cache.hold(entries)  # for the landing
-        agents = request.params.agents
-        pull = self._transfers.pulls.pull(reads, agents, lambda _: self._cache.release(entries))
+        cache.hold(entries)  # for the reads
+        cache.hold(entries)  # for the landing
+        pull = self._transfers.pulls.pull(reads, request.agents, lambda _: cache.release(entries))
         self._landings.append(_Landing(request.sequence.id, entries, pull, time.time()))
 
     def _land(self) -> None:
@@ -198,12 +239,3 @@ def _uncomputed_parts(sequence: Sequence) -> dict[PartKey, int]:
         for key, indices in _placeholders(item).items()
         if indices[-1] >= sequence.computed
     }
-
-
-def _media_rows(sequence: Sequence, entries: dict[PartKey, Entry]) -> dict[int, int]:
-    rows: dict[int, int] = {}
-    for item in sequence.prompt.items:
-        for key, indices in _placeholders(item).items():
-            if key in entries:
-                rows.update(zip(indices, entries[key].rows(), strict=True))
-    return rows

@@ -1,0 +1,113 @@
+"""An attempt's parts on their way: pixels out to the encoders, and handles on to prefill."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from epd.media.items import Item
+from epd.params.handover import DisaggregatedParams, EncodedItem
+from epd.params.prompt import MediaItem, parts_of
+from epd.router.affinity import Parts
+from epd.router.members import Attempt, Member
+from epd.router.pixels import Supplier
+from epd.stages.messages import Consumer, Encode, Encoded, NeedPixels, SupplyPixels
+
+
+class Encoding:
+    """It answers the encoders by itself, while the journey goes on to the later stages."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        media: Mapping[str, Item],
+        supplier: Supplier,
+        on_preprocessed: Callable[[float], None],
+    ) -> None:
+        self.hashes: frozenset[str] = frozenset()  # of the items whose handles it will forward
+        self._attempt = attempt
+        self._media = media
+        self._supplier = supplier
+        self._on_preprocessed = on_preprocessed
+        self._unbegun: set[Member] = set()
+        self._unfinished: set[Member] = set()
+        self._awaited = self._unfinished
+        self._events: list[Encoded] = []
+        self._forward: Callable[[Encoded], None] = self._events.append
+        attempt.on_encoder_event = self._hear
+
+    async def begin(self, shares: Mapping[Member, Parts], consumer: Consumer) -> None:
+        """Returns when every encoder has turned to its share. Then call `forward_to`."""
+        self.hashes = frozenset(mm_hash for parts in shares.values() for mm_hash, _ in parts)
+        self._awaited = self._unbegun
+        await self.run(shares, consumer)
+
+    async def run(self, shares: Mapping[Member, Parts], consumer: Consumer | None) -> None:
+        """Returns when every part is encoded."""
+        self._unbegun.update(shares)
+        self._unfinished.update(shares)
+        # With no pause between them, so that all encoders see any two requests in the same order,
+        # and neither can hold one's memory while it waits for the other's.
+        for encoder, parts in shares.items():
+            encoder.remember(parts)
+            self._attempt.send(encoder, Encode(self._attempt.id, parts, consumer))
+        await self._attempt.receive()
+
+    def forward_to(self, prefiller: Member) -> None:
+        self._forward = partial(self._attempt.send, prefiller)
+        for event in self._events:
+            self._forward(event)
+
+    def add_to(
+        self, params: DisaggregatedParams, items: Sequence[MediaItem]
+    ) -> DisaggregatedParams:
+        """After `run`."""
+        handles = {key: handle for event in self._events for key, handle in event.parts.items()}
+        agents = {name: data for event in self._events for name, data in event.agents.items()}
+        origin = self._events[0].origin
+        encoded = {
+            item.mm_hash: EncodedItem(
+                tuple(handles[key] for key in parts_of([item])),
+                item.part_tokens,
+                item.grid,
+                origin.width,
+                origin.dtype,
+                origin.model,
+                item.time_step,
+            )
+            for item in items
+        }
+        return replace(params, ec_items=params.ec_items | encoded, agents=params.agents | agents)
+
+    def _hear(self, encoder: Member, event: NeedPixels | Encoded) -> None:
+        if isinstance(event, NeedPixels):
+            render = self._supplier.supply(event, self._media[event.mm_hash], encoder.reach)
+            render.add_done_callback(partial(self._on_rendered, encoder, time.time()))
+            return
+        if event.parts:
+            self._forward(event)
+        was_awaited = bool(self._awaited)
+        self._unbegun.discard(encoder)
+        if event.last:
+            self._unfinished.discard(encoder)
+            if self.hashes:  # it is no load on the encoder any more
+                self._attempt.join(encoder, 0)
+        if was_awaited and not self._awaited:
+            self._attempt.deliver(event)
+        if not self._unfinished:
+            self._supplier.close()
+
+    def _on_rendered(
+        self, encoder: Member, start: float, render: asyncio.Future[SupplyPixels]
+    ) -> None:
+        if render.cancelled():
+            return
+        error = render.exception()
+        if self._attempt not in encoder.work:  # prefill found the rest in its cache
+            return
+        if error:
+            self._attempt.fail(error)
+        else:
+            self._on_preprocessed(start)
+            self._attempt.send(encoder, render.result())
