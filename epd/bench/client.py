@@ -41,8 +41,8 @@ class Result:
 
     @property
     def first_token(self) -> float:
-        """Seconds. A result without an error has one."""
-        return self.token_times[0] - self.start
+        """Seconds. An answer without text, such as half a character, is waited for to its end."""
+        return (self.token_times[0] if self.token_times else self.end) - self.start
 
     @property
     def gaps(self) -> list[float]:
@@ -145,8 +145,6 @@ async def _read_stream(response: aiohttp.ClientResponse, result: Result) -> None
         raise _Failed("the stream ended before the answer did")
     if not usage:
         raise _Failed("the stream had no usage, so its tokens cannot be counted")
-    if not result.token_times:
-        raise _Failed("the answer had no text")
     result.prompt_tokens = int(usage["prompt_tokens"])
     result.output_tokens = int(usage["completion_tokens"])
     result.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)

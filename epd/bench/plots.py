@@ -44,7 +44,7 @@ def plot(reports: Mapping[str, Report], path: Path) -> None:
                 label = f"{name}: {line}" if len(reports) > 1 else line
                 axes.plot(loads, [p[line] for p in points], style, color=f"C{colour}", label=label)
         axes.set_title(title)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     subjects = dict.fromkeys(f"{r.model}, {r.workload.name}" for r in reports.values())

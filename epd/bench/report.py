@@ -37,7 +37,7 @@ class Run(Record):
             Row(
                 kind=result.kind,
                 start=result.start - zero,
-                first_token=result.first_token if result.token_times else None,
+                first_token=None if result.error else result.first_token,
                 longest_gap=max(result.gaps, default=None),
                 latency=result.end - result.start,
                 prompt_tokens=result.prompt_tokens,

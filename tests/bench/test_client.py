@@ -73,13 +73,17 @@ def test_only_chunks_with_output_are_timed_and_usage_gives_the_counts(form, size
         ([events(delta(content="a"), USAGE)], 200, "ended before the answer"),
         ([events(delta(content="a")), None], 200, "not completed"),
         ([events(delta("length", content="a"))], 200, "no usage"),
-        ([events(delta("length", role="assistant"), USAGE)], 200, "no text"),
         ([b"data: {oops\n\n"], 200, "not in OpenAI's format"),
         ([b"data: [1]\n\n"], 200, "not in OpenAI's format"),
     ],
 )
 def test_a_failure_is_a_result_that_names_its_cause(pieces, status, cause):
     assert cause in answer(*pieces, status=status).error
+
+
+def test_an_answer_without_text_gets_no_early_first_token():
+    result = answer(events(delta(role="assistant")), events(delta("length", content=""), USAGE))
+    assert (result.error, result.first_token) == (None, result.end - result.start)
 
 
 def test_a_wrong_key_is_named():
