@@ -1,6 +1,7 @@
 # What a Ray job needs on nodes that have Ray and nothing else. epd itself comes with --working-dir.
 # If the nodes' image has these packages, as the Dockerfile's does, leave `pip` out.
 pip:
+  - "aiohttp>=3.11,<4"
   - "av>=18,<19"
   - "blake3>=1.0"
   - "fastapi>=0.115"
@@ -9,6 +10,7 @@ pip:
   - "huggingface_hub>=1.0"
   - "jinja2>=3.1.6"
   - "llguidance>=1.9,<2"
+  - "matplotlib>=3.9"
   - "nixl>=1.5,<2; sys_platform == 'linux'"
   - "num2words>=0.5"
   - "numpy>=2.0"

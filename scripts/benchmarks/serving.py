@@ -1,143 +1,192 @@
-"""epd over HTTP beside transformers, in one run on the same cores. See scripts/benchmark."""
+"""epd over HTTP beside its peers, in turns on the same cores. See scripts/benchmark."""
 
 import argparse
-import io
+import asyncio
+import os
 import statistics
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import count
+from unittest import mock
 
-import torch
-import transformers
-from PIL import Image
-from rich.console import Console
-from rich.table import Table
+from epd.bench.load import at_rate
+from epd.bench.summary import Limits, summarise
+from epd.bench.workloads import GROUP, Workload, make_requests
+from scripts.benchmarks.contestants import Transformers, epd, llama_cpp
 
-from epd.config import DEFAULT_MODEL
-from tests.support.endpoint import at_once
-from tests.support.oracle import Oracle
-from tests.support.pictures import ask, encode, photo
-from tests.support.process import serve
-
-TOKENS = 128
 STREAMS = 16
+MIXED_REQUESTS = 12
+LOADS = 0.5, 1.0  # of a mix, as shares of what llama.cpp could serve of its photographs alone
 
-_serial = count(1000)
-
-
-def fresh_text():
-    """All of one length, and different from the first block on, so that no cache helps."""
-    return ask(f"Story {next(_serial)}: tell a long tale of a lighthouse keeper and the sea.")
+_seeds = count()
 
 
-def fresh_photo():
-    """600 by 400 pixels, so 13 tiles. A comment in the file makes it new to every cache."""
-    picture = Image.open(io.BytesIO(photo("coffee.png")))
-    return encode(picture, "JPEG", quality=90, comment=str(next(_serial)))
+def fresh(name, tokens, number=1, **options):
+    """No cache has seen them. A picture is five tiles unless its size is given."""
+    return make_requests(Workload(name=name, max_tokens=tokens, **options), number, next(_seeds))
 
 
-class Epd:
-    def __init__(self, server):
-        self._http = server.http
-
-    def arrivals(self, conversations, tokens):
-        """When each step's token arrived, for the conversation that ended last."""
-        return max(at_once(lambda m: self._stream(m, tokens), conversations), key=max)
-
-    def _stream(self, messages, tokens):
-        body = {"messages": messages, "max_tokens": tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True}
-        with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
-            lines = response.raise_for_status().iter_lines()
-            times = [time.perf_counter() for line in lines if '"choices"' in line]
-        if len(times) != tokens:
-            raise RuntimeError(f"epd sent {len(times)} of {tokens} tokens")
-        return times
+def whole(*results):
+    for result in results:
+        if result.error or result.output_tokens != result.max_tokens:
+            raise RuntimeError(result.error or f"only {result.output_tokens} tokens came")
+    return results[0]
 
 
-class Transformers(transformers.generation.BaseStreamer):
-    def __init__(self, model, dtype):
-        self.dtype = dtype
-        self._oracle = Oracle(model, getattr(torch, dtype))
-
-    def arrivals(self, conversations, tokens):
-        rows = [self._oracle.inputs(messages) for messages in conversations]
-        self._times = []
-        batch = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
-        self._oracle.generate(batch, tokens, streamer=self)
-        return self._times[1:]  # the first is the prompt
-
-    def put(self, value):
-        self._times.append(time.perf_counter())
-
-    def end(self):
-        pass
+async def one_stream(contestant, tokens=128):
+    result = whole(await contestant.send(*fresh("text", tokens)))
+    return {
+        "one stream, tokens/s": (tokens - 1) / (result.end - result.token_times[0]),
+        "text, first token, s": result.first_token,
+        "text, end to end, s": result.end - result.start,
+    }
 
 
-def one_stream(contestant, trial):
-    times = contestant.arrivals([fresh_text()], 16 if trial else TOKENS)
-    return [(len(times) - 1) / (times[-1] - times[0])]
+async def many_streams(contestant, tokens=128):
+    whole(*(results := await contestant.send_all(fresh("text", tokens, STREAMS))))
+    return {f"{STREAMS} streams, tokens/s": summarise(results).output_tokens_per_second}
 
 
-def many_streams(contestant, trial):
-    conversations, start = [fresh_text() for _ in range(STREAMS)], time.perf_counter()
-    times = contestant.arrivals(conversations, 16 if trial else TOKENS)
-    return [STREAMS * len(times) / (times[-1] - start)]
+async def photograph(contestant, **options):
+    first, second = fresh("repeated", 16, 2, **options)
+    result = whole(await contestant.send(first))
+    figures = {
+        "photograph, first token, s": result.first_token,
+        "photograph, end to end, s": result.end - result.start,
+    }
+    again = whole(await contestant.send(second))
+    return figures | {"second question, first token, s": again.first_token}
 
 
-def two_questions(contestant, trial):
-    picture, seconds = fresh_photo(), []
-    for question in ("What is in this picture?", "What colour is the cup?"):
-        messages = ask(picture, question, detail="low" if trial else None)
-        start = time.perf_counter()
-        seconds.append(contestant.arrivals([messages], 1)[0] - start)
-    return seconds
+async def meanwhile(contestant):
+    """Text streams one after another for as long as a photograph waits for its first token."""
+    gaps = []
+
+    async def text():
+        while not photo.done():
+            gaps.extend(whole(await contestant.send(*fresh("text", 256))).gaps)
+
+    async def later(request):
+        await asyncio.sleep(1)
+        return await contestant.send(request)
+
+    photo = asyncio.create_task(later(*fresh("photo", 1)))
+    await text()
+    return {
+        "meanwhile, longest gap, s": max(gaps),
+        "meanwhile, photograph's first token, s": whole(photo.result()).first_token,
+    }
 
 
-@dataclass(frozen=True)
-class Workload:
-    measure: Callable
-    targets: dict[str, float]  # by row
-    is_rate: bool
+async def mixed(contestant, limits, rate, seed):
+    """Every contestant gets the same requests at the same times."""
+    requests = make_requests(Workload(name="mix"), MIXED_REQUESTS, seed)
+    whole(*(results := await at_rate(contestant.send, requests, rate, seed)))
+    good = sum(summarise([result], limits[result.kind]).good for result in results)
+    return {
+        f"mix at {rate:.2f}/s, goodput/s": good / summarise(results).seconds,
+        f"mix at {rate:.2f}/s, good of {MIXED_REQUESTS}": good,
+    }
 
 
-WORKLOADS = {
-    "one": Workload(one_stream, {"one stream, decode tokens/s": 1.3}, True),
-    "many": Workload(many_streams, {f"{STREAMS} streams, output tokens/s": 1.5}, True),
-    "photo": Workload(
-        two_questions, {"first token, tiled photograph, s": 1, "second question, s": 10}, False
-    ),
+async def compare(contestants, measures, rounds):
+    """Prints and returns each figure's median, by contestant."""
+    samples = defaultdict(lambda: defaultdict(list))
+    for measure in measures:
+        for _ in range(rounds):
+            for name, contestant in contestants.items():
+                async with contestant.turn():
+                    for figure, value in (await measure(contestant)).items():
+                        samples[figure][name].append(value)
+    medians = {f: {n: statistics.median(v) for n, v in by.items()} for f, by in samples.items()}
+    for figure, by_name in medians.items():
+        first, *_ = by_name.values()
+        cells = (f"{n} {v:.4g} ({first / v if v else float('inf'):.3g})" for n, v in by_name.items())
+        print(f"  {figure:42}", *cells, sep="   ", flush=True)
+    return medians
+
+
+async def warm(*contestants):
+    for contestant in contestants:
+        async with contestant.turn():
+            [request] = fresh("photo", 2)
+            low = request.body.replace(b'{"url"', b'{"detail": "low", "url"')
+            whole(await contestant.send(replace(request, body=low)))
+            await many_streams(contestant, 2)
+
+
+async def faster_transformers(measure):
+    """A short trial finds its faster dtype."""
+    rates = {}
+    for peer in (Transformers("float32"), Transformers("bfloat16")):
+        await one_stream(peer, 2)
+        rates[peer] = next(iter((await measure(peer, 8)).values()))
+    return max(rates, key=rates.get)
+
+
+async def against_llama(stack, precision, rounds):
+    both = {"epd": epd(precision), "llama.cpp": llama_cpp(precision)}
+    both = {name: stack.enter_context(server) for name, server in both.items()}
+    await warm(*both.values())
+    unloaded = await compare(both, [one_stream], 3 * rounds)
+    unloaded |= await compare(both, [many_streams, photograph, meanwhile], rounds)
+    theirs = {figure: by_name["llama.cpp"] for figure, by_name in unloaded.items()}
+    gap, photo = 10 / theirs["one stream, tokens/s"], theirs["photograph, first token, s"]
+    limits = {
+        "text": Limits(first_token=3 * theirs["text, first token, s"], gap=gap),
+        "photo": Limits(first_token=3 * photo, gap=gap),
+    }
+    print(*(f"  Limits for {kind}: {each}." for kind, each in limits.items()), sep="\n")
+    mixes = [partial(mixed, limits=limits, rate=n * GROUP / photo, seed=str(n)) for n in LOADS]
+    await compare(both, mixes, 1)
+
+
+async def against_transformers(stack, precision, rounds):
+    await warm(ours := stack.enter_context(epd(precision)))
+    peer = await faster_transformers(one_stream)
+    await compare({"epd": ours, "transformers": peer}, [one_stream], rounds)
+    peer = await faster_transformers(many_streams)  # arithmetic bounds both of these
+    await compare({"epd": ours, "transformers": peer}, [many_streams, photograph], rounds)
+
+
+async def against_unsplit(stack, precision, rounds):
+    both = {name: stack.enter_context(epd(precision, topology=name)) for name in ("1E1P1D", "1EPD")}
+    await warm(*both.values())
+    await compare(both, [one_stream], 3 * rounds)
+    await compare(both, [photograph], rounds)
+    for name, server in both.items():
+        sizes = ", ".join(f"{role} {size >> 20} MiB" for role, size in server.resident().items())
+        print(f"  {name} started in {server.start_seconds:.1f} s. Resident: {sizes}.")
+
+
+async def against_one_encoder(stack, precision, rounds):
+    roles = {"E": {"num_cpus": 1}}
+    # Ray is told of a third CPU, or prefill and decode would find none left to ask for.
+    stack.enter_context(mock.patch.dict(os.environ, RAY_OVERRIDE_RESOURCES='{"CPU": 3}'))
+    both = {t: stack.enter_context(epd(precision, topology=t, roles=roles)) for t in ("2E1P1D", "1E1P1D")}
+    await compare(both, [partial(photograph, picture_size=(1024, 512))], rounds)  # nine tiles
+
+
+CONTESTS = {
+    "llama": against_llama,
+    "transformers": against_transformers,
+    "unsplit": against_unsplit,
+    "encoders": against_one_encoder,
 }
-
-
-def compare(workload, epd, peers, rounds):
-    """A short trial warms everyone up and finds transformers' faster dtype. Then they alternate."""
-    workload.measure(epd, trial=True)
-    trials = {peer: workload.measure(peer, trial=True)[-1] for peer in peers * 2}
-    peer = (max if workload.is_rate else min)(trials, key=trials.get)
-    results = [[workload.measure(c, trial=False) for c in (peer, epd)] for _ in range(rounds)]
-    for index, (row, target) in enumerate(workload.targets.items()):
-        theirs, ours = (statistics.median(r[side][index] for r in results) for side in (0, 1))
-        ratio = ours / theirs if workload.is_rate else theirs / ours
-        yield row, f"{theirs:.4g} ({peer.dtype})", f"{ours:.4g}", f"{ratio:.2f}x", f"{target}x"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
-    arguments, serve_flags = parser.parse_known_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    peers = [Transformers(DEFAULT_MODEL, dtype) for dtype in ("float32", "bfloat16")]
-    table = Table("workload", "transformers", "epd", "speed-up", "target")
-    with serve(*serve_flags) as server:
-        for name in arguments.only:
-            print(f"Measuring {name}...", flush=True)
-            for row in compare(WORKLOADS[name], Epd(server), peers, arguments.rounds):
-                table.add_row(*row)
-    Console(width=100).print(table, f"Medians of {arguments.rounds} rounds.")
+    parser.add_argument("--only", choices=CONTESTS, nargs="+", default=list(CONTESTS))
+    parser.add_argument("--precision", choices=["16-bit", "int8"], default="16-bit")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        print(f"{name}, {arguments.precision}: medians, and (the first's figure over each)")
+        with ExitStack() as stack:
+            asyncio.run(CONTESTS[name](stack, arguments.precision, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ class Oracle:
             started = text.startswith(self.tokenizer.bos_token or "\0")
             return self.tokenizer([text], add_special_tokens=not started, return_tensors="pt")
         files = [io.BytesIO(base64.b64decode(url["url"].partition(",")[2])) for url in urls]
-        options |= {"do_image_splitting": False} if urls[0]["detail"] == "low" else {}
+        options |= {"do_image_splitting": False} if urls[0].get("detail") == "low" else {}
         images = [[Image.open(file).convert("RGB") for file in files]]
         return self.processor(text=[text], images=images, return_tensors="pt", **options)
 
