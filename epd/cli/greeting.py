@@ -10,7 +10,8 @@ def greeting(url: str, keyed: bool) -> str:
     image = {"type": "image_url", "image_url": {"url": red_circle(), "detail": "low"}}
     question = {"type": "text", "text": "What color is the circle?"}
     return f"""
-epd is serving at {url}/v1. Ask it about a picture of a red circle:
+epd is serving at {url}/v1, and its dashboard is at {url}/
+Ask it about a picture of a red circle:
 
 curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{{
   "temperature": 0, "max_tokens": 32, "messages": [{{"role": "user", "content": [

@@ -11,7 +11,7 @@ from epd.errors import Preempted, Unavailable, WorkerDied, WorkerLost
 from epd.router.members import Attempt, Member
 from epd.router.traces import Traces
 from epd.router.workers import Worker
-from epd.stages.messages import Renew, Timed
+from epd.stages.messages import Renew, Timed, Token
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Fleet:
         self.members.append(member := Member(worker))
         loops = self._listen, self._watch, self._renew
         self._tasks[member] = [asyncio.create_task(loop(member)) for loop in loops]
+        self._tasks[member].append(asyncio.create_task(member.clock.follow(worker)))
         self._announce()
         return member
 
@@ -163,14 +164,13 @@ class Fleet:
 
     async def _listen(self, member: Member) -> None:
         try:
+            await member.clock.set(member.worker)
             async for events in member.worker.events():
                 for event in events:
-                    if isinstance(event, Timed):
-                        request_id = event.request_id.rpartition("/")[0]
-                        self._traces.record(request_id, member.worker.info.id, event)
-                    elif (
-                        attempt := self._attempts.get(event.request_id)
-                    ) and attempt in member.work:
+                    if not isinstance(event, Token):
+                        self._traces.observe(member.worker.info.id, member.clock.offset, event)
+                    attempt = self._attempts.get(event.request_id)
+                    if attempt and attempt in member.work and not isinstance(event, Timed):
                         attempt.hear(member, event)
         except WorkerLost as error:
             self._bury(member, error)

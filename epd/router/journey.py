@@ -14,6 +14,7 @@ from epd.router.fleet import Fleet
 from epd.router.members import Attempt, Member
 from epd.router.planner import Plan
 from epd.router.query import Query
+from epd.router.traces import Trace
 from epd.stages.messages import (
     Consumer,
     Decline,
@@ -37,6 +38,7 @@ class Request:
     query: Query
     plan: Plan
     arrival: float
+    trace: Trace
     cached_tokens: int | None = None  # what its first prefill found
     interrupted: bool = False
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from epd.errors import Preempted, WorkerLost
 from epd.params.handles import Reach
+from epd.router.clock import Clock
 from epd.router.workers import Worker
 from epd.stages.messages import (
     Encoded,
@@ -32,6 +33,7 @@ class Member:
     silent: bool = False  # it is late to answer, and perhaps dead
     work: dict["Attempt", int] = field(default_factory=dict)  # who may hold something here
     chosen: int = 0  # when it last was
+    clock: Clock = field(default_factory=Clock)
     _cached: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
 
     @property

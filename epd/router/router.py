@@ -41,9 +41,9 @@ class Router:
         """Plan a request, or refuse it. Nothing is held yet."""
         arrival = time.time()
         plan = await self.planner.plan(query, self.context)
-        self.traces.begin(request_id, arrival)
+        trace = self.traces.begin(request_id, arrival, plan.prompt)
         self.traces.record_preprocess(request_id, arrival)
-        return Request(request_id, query, plan, arrival)
+        return Request(request_id, query, plan, arrival, trace)
 
     async def encode(self, request: Request) -> DisaggregatedParams:
         """Only the first stage. The handles stay open for `handle_seconds`."""
@@ -81,6 +81,7 @@ class Router:
                     request.interrupted = True
                     self.preemptions += isinstance(error, Preempted)
                     setbacks.note(error, attempt)
+                    request.trace.note_setback("interrupted", error)
 
     def _check(self, request: Request) -> None:
         plan, stages = request.plan, self.fleet.stages

@@ -1,12 +1,21 @@
-"""Where recent requests spent their time."""
+"""Where recent requests spent their time. All times are by the gateway's clock."""
 
 import time
-from collections import OrderedDict
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Literal
 
-from epd.stages.messages import Timed
+from epd.params.prompt import Prompt
+from epd.router.links import GATEWAY, Link, Offers
+from epd.stages.messages import Encoded, Event, NeedPixels, Prefilled, Timed
 
 _KEPT = 1024
+_CAUSE_CHARACTERS = 300
+
+State = Literal["running", "done", "failed", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,27 +30,113 @@ class TraceSpan:
     bytes: int | None
 
 
+@dataclass(slots=True)
+class TraceEvent:
+    """What the gateway saw, beside the work that spans record."""
+
+    name: Literal["tokens", "embeddings_cached", "prefix_cached", "interrupted", "failed"]
+    start_ms: float
+    end_ms: float
+    count: int | None = None
+    cause: str | None = None
+
+
+@dataclass(slots=True)
+class Trace:
+    id: str
+    arrival: float
+    prompt_tokens: int = 0
+    parts: int = 0
+    state: State = "running"
+    end_ms: float | None = None
+    spans: list[TraceSpan] = field(default_factory=list)
+    events: list[TraceEvent] = field(default_factory=list)
+    offers: defaultdict[str, Offers] = field(default_factory=lambda: defaultdict(Offers))
+    encoded: set[tuple[str, int]] = field(default_factory=set)  # parts whose pixels were wanted
+    prefilled: bool = False
+    _tokens: TraceEvent | None = None  # those since the last interruption
+
+    def at(self, moment: float) -> float:
+        return round((moment - self.arrival) * 1000, 3)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block's end is the request's."""
+        state: State = "cancelled"
+        try:
+            yield
+            state = "done"
+        except Exception as error:
+            state = "failed"
+            self.note_setback("failed", error)
+            raise
+        finally:
+            self.state, self.end_ms = state, self.at(time.time())
+
+    def note_token(self) -> None:
+        now = self.at(time.time())
+        if (tokens := self._tokens) is None:
+            self._tokens = tokens = TraceEvent("tokens", now, now)
+            self.events.append(tokens)
+        tokens.end_ms, tokens.count = now, (tokens.count or 0) + 1
+
+    def note_setback(self, name: Literal["interrupted", "failed"], error: Exception) -> None:
+        now, self._tokens = self.at(time.time()), None
+        self.events.append(TraceEvent(name, now, now, cause=str(error)[:_CAUSE_CHARACTERS]))
+
+    def note_span(self, worker: str, timed: Timed, offset: float = 0.0) -> None:
+        # What is left of a clock's error must not put a span before its request.
+        start, end = (max(self.at(moment - offset), 0.0) for moment in (timed.start, timed.end))
+        self.spans.append(TraceSpan(timed.name, worker, start, end, timed.transport, timed.nbytes))
+
+    def note_prefilled(self, cached_tokens: int) -> None:
+        """Only now is it known what the caches saved. That is shown where prefill began."""
+        starts = (span.start_ms for span in reversed(self.spans) if span.name == "prefill")
+        start = next(starts, self.at(time.time()))
+        if not self.prefilled and (spared := self.parts - len(self.encoded)) > 0:
+            self.events.append(TraceEvent("embeddings_cached", start, start, spared))
+        if cached_tokens:
+            self.events.append(TraceEvent("prefix_cached", start, start, cached_tokens))
+        self.prefilled = True
+        self.encoded.clear()
+
+
 class Traces:
     def __init__(self) -> None:
-        self._traces: OrderedDict[str, tuple[float, list[TraceSpan]]] = OrderedDict()
+        self.links: Counter[Link] = Counter()  # bytes, since the start
+        self._traces: OrderedDict[str, Trace] = OrderedDict()
 
-    def begin(self, request_id: str, arrival: float) -> None:
-        self._traces[request_id] = arrival, []
+    def begin(self, request_id: str, arrival: float, prompt: Prompt) -> Trace:
+        parts = sum({item.mm_hash: len(item.part_tokens) for item in prompt.items}.values())
+        self._traces.pop(request_id, None)  # a client may use an id again
+        self._traces[request_id] = trace = Trace(request_id, arrival, len(prompt.token_ids), parts)
         if len(self._traces) > _KEPT:
             self._traces.popitem(last=False)
+        return trace
 
-    def record(self, request_id: str, worker: str, timed: Timed) -> None:
-        if request_id in self._traces:
-            arrival, spans = self._traces[request_id]
-            start, end = (
-                round((moment - arrival) * 1000, 3) for moment in (timed.start, timed.end)
-            )
-            spans.append(TraceSpan(timed.name, worker, start, end, timed.transport, timed.nbytes))
+    def find(self, request_id: str) -> Trace | None:
+        return self._traces.get(request_id)
+
+    def latest(self, count: int) -> list[Trace]:
+        return list(islice(reversed(self._traces.values()), count))
+
+    def observe(self, worker: str, offset: float, event: Event) -> None:
+        """Take what matters from a worker's event. Its clock is `offset` seconds ahead."""
+        request_id, _, attempt = event.request_id.rpartition("/")
+        if (trace := self.find(request_id)) is None:
+            return
+        match event:
+            case Timed():
+                trace.note_span(worker, event, offset)
+                self.links.update(dict(trace.offers[attempt].crossings(worker, event)))
+            case NeedPixels():
+                trace.encoded.update((event.mm_hash, index) for index in event.parts)
+            case Encoded():
+                trace.offers[attempt].note(worker, event)
+            case Prefilled():
+                trace.offers[attempt].note(worker, event)
+                trace.note_prefilled(event.cached_tokens)
 
     def record_preprocess(self, request_id: str, start: float) -> None:
-        self.record(request_id, "gateway", Timed(request_id, "preprocess", start, time.time()))
-
-    def spans(self, request_id: str) -> list[TraceSpan] | None:
-        if request_id not in self._traces:
-            return None
-        return sorted(self._traces[request_id][1], key=lambda span: span.start_ms)
+        if trace := self.find(request_id):
+            trace.note_span(GATEWAY, Timed(request_id, "preprocess", start, time.time()))

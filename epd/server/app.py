@@ -20,6 +20,7 @@ from epd.errors import ConfigError
 from epd.router.router import Router
 from epd.server import schemas
 from epd.server.cluster_routes import cluster_routes
+from epd.server.dashboard_routes import dashboard_routes
 from epd.server.errors import install_handlers
 from epd.server.gate import Admission, Gate
 from epd.server.metrics import Metrics
@@ -42,6 +43,7 @@ def create_app(
     install_handlers(app)
     app.include_router(openai_routes(service, config.max_body_bytes))
     app.include_router(cluster_routes(service, supervisor, admission, may_scale=not exposed))
+    app.include_router(dashboard_routes(service, supervisor))
     describe_bodies(
         app,
         schemas.ChatRequest,

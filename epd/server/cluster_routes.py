@@ -1,28 +1,24 @@
 """The routes for operators."""
 
 import asyncio
-from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from epd.cluster.supervisor import Post, Supervisor
+from epd.cluster.supervisor import Supervisor
 from epd.config_file import load_config
-from epd.errors import ConfigError, RequestError, Unavailable, WorkerLost
-from epd.router.workers import RankInfo
+from epd.errors import ConfigError, RequestError, Unavailable
 from epd.server.connection import read_body
 from epd.server.gate import Admission
 from epd.server.openapi import takes
 from epd.server.reply import Service
 from epd.server.schemas import ScaleRequest
-from epd.stages.messages import Load
+from epd.server.status import ranks_of
+from epd.server.trace_view import details_of
 
-_STATUS_SECONDS = 2
 _SCALE_BODY_BYTES = 4096
-_UNPLACED = dict.fromkeys(RankInfo.__slots__) | {"rank": 0}
 
 
 def cluster_routes(
@@ -44,7 +40,7 @@ def cluster_routes(
 
     @routes.get("/cluster")
     async def cluster() -> dict[str, Any]:
-        replicas = await asyncio.gather(*map(_describe, supervisor.posts))
+        replicas = await asyncio.gather(*map(ranks_of, supervisor.posts))
         return {
             "topology": supervisor.topology,
             "workers": [r for ranks in replicas for r in ranks],
@@ -52,9 +48,9 @@ def cluster_routes(
 
     @routes.get("/cluster/requests/{request_id}")
     async def trace(request_id: str) -> dict[str, Any]:
-        if (spans := service.router.traces.spans(request_id)) is None:
+        if (found := service.router.traces.find(request_id)) is None:
             raise HTTPException(404, f"No recent request has the id {request_id!r:.200}.")
-        return {"spans": [{k: v for k, v in asdict(s).items() if v is not None} for s in spans]}
+        return details_of(found)
 
     @routes.post("/cluster/scale", openapi_extra=takes(ScaleRequest))
     async def scale(request: Request) -> dict[str, Any]:
@@ -72,16 +68,3 @@ def cluster_routes(
         return await cluster()
 
     return routes
-
-
-async def _describe(post: Post) -> list[dict[str, Any]]:
-    """One entry a rank. Rank 0 decides for all, so they show what it holds."""
-    head = {"id": post.id, "role": post.role}
-    if (member := post.member) is None:
-        return [{**head, "state": "starting", **_UNPLACED, **asdict(Load())}]
-    state, load = "dead", Load()
-    with suppress(WorkerLost, TimeoutError):
-        load, state = await asyncio.wait_for(member.worker.load(), _STATUS_SECONDS), member.state
-    info = member.worker.info
-    facts = {"transport": info.reach.best, **asdict(load)}
-    return [{**head, "state": state, **asdict(rank), **facts} for rank in info.ranks]

@@ -10,9 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from epd.config import Config
 from epd.errors import Overloaded, Unavailable
+from epd.server.dashboard_routes import PAGE_PATHS
 from epd.server.errors import error_response
 
-_OPEN_ROUTES = ("/health", "/metrics")
+_OPEN_ROUTES = ("/health", "/metrics", *PAGE_PATHS)
 _PLAIN_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
 
 

@@ -16,6 +16,7 @@ from epd.router.answer import Delta
 from epd.router.journey import Request
 from epd.router.members import Member
 from epd.router.router import Router
+from epd.server.history import History
 from epd.stages.messages import Counts
 
 Own = TypeVar("Own", Counter, Gauge, Histogram)
@@ -39,6 +40,7 @@ _BY_TRANSPORT = {
 
 class Metrics(Collector):
     def __init__(self, router: Router, model: str, prefix: str) -> None:
+        self.history = History()
         self._router = router
         self._model = model
         self._prefix = prefix = prefix if prefix[-1] in ":_" else f"{prefix}:"
@@ -68,18 +70,22 @@ class Metrics(Collector):
         latest: dict[int, float] = {}  # by choice
 
         def note(delta: Delta) -> None:
-            now = time.time()
+            step = self.history.step(now := time.time())
             if not latest:
                 self._note_first(request, now)
+                step.first_token.add(now - request.arrival)
             if delta.index in latest:
                 self._gap.observe(now - latest[delta.index])
+                step.gap.add(now - latest[delta.index])
             latest[delta.index] = now
             self._generated.inc()
+            step.tokens += 1
 
         self._waiting.inc()
         try:
             yield note
-            self._whole.observe(time.time() - request.arrival)
+            self._whole.observe((end := time.time()) - request.arrival)
+            self.history.step(end).finished += 1
         finally:
             (self._running if latest else self._waiting).dec()
 

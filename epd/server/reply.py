@@ -127,10 +127,11 @@ class Reply(ABC):
 
     async def _measured(self, number: int) -> AsyncGenerator[tuple[int, Delta], None]:
         request = self._requests[number]
-        with self.service.metrics.watching(request) as note:
+        with request.trace.running(), self.service.metrics.watching(request) as note:
             async with aclosing(self.service.router.stream(request)) as deltas:
                 async for delta in deltas:
                     note(delta)
+                    request.trace.note_token()
                     yield number, delta
 
     def _choice(self, number: int, deltas: Sequence[Delta], whole: bool) -> Json:

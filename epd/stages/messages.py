@@ -1,5 +1,6 @@
 """What a router and a worker say to each other. Commands arrive in the order they were sent."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -178,7 +179,7 @@ SpanName = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Timed:
-    """A span of the request's trace, in seconds since the epoch."""
+    """A span of the request's trace, in seconds since the epoch by its worker's clock."""
 
     request_id: str
     name: SpanName
@@ -222,6 +223,7 @@ class Counts:
     pull_seconds: Mapping[Transport, float]
     fallbacks: Mapping[Transport, int]
     kv_usage: float | None
+    taken_at: float = field(default_factory=time.time)  # by the worker's clock
 
 
 @dataclass(frozen=True, slots=True)

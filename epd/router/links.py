@@ -1,0 +1,41 @@
+"""How many bytes have crossed from each worker to each other."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from epd.stages.messages import Encoded, Prefilled, Timed
+
+GATEWAY = "gateway"
+
+
+class Link(NamedTuple):
+    source: str
+    target: str
+    transport: str
+
+
+class Offers:
+    """Who made what one attempt may pull. Only NIXL's handles say that themselves."""
+
+    def __init__(self) -> None:
+        self._embeddings: Counter[str] = Counter()  # bytes not yet pulled, by encoder
+        self._prefiller: str | None = None
+
+    def note(self, worker: str, event: Encoded | Prefilled) -> None:
+        if isinstance(event, Prefilled):
+            self._prefiller = worker
+        else:
+            self._embeddings[worker] += sum(handle.nbytes for handle in event.parts.values())
+
+    def crossings(self, worker: str, pull: Timed) -> Iterator[tuple[Link, int]]:
+        """A pull that several encoders could have served is credited to the earliest offers."""
+        transport, rest = pull.transport or "", pull.nbytes or 0
+        if pull.name == "pull_embeddings":
+            for encoder, offered in self._embeddings.items():
+                if taken := min(offered, rest):
+                    self._embeddings[encoder] -= taken
+                    rest -= taken
+                    yield Link(encoder, worker, transport), taken
+        elif rest and (source := GATEWAY if pull.name == "pull_pixels" else self._prefiller):
+            yield Link(source, worker, transport), rest

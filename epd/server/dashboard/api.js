@@ -1,0 +1,54 @@
+// Talk to the server. Paths are relative, so that a proxy may put it under a prefix.
+
+const POLL_TIMEOUT_MS = 10_000;
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem("key") !== null;
+
+export function setKey(key) {
+  // A header holds bytes, one a character.
+  sessionStorage.setItem("key", String.fromCharCode(...new TextEncoder().encode(key.trim())));
+}
+
+async function call(path, options) {
+  const key = hasKey() ? { authorization: `Bearer ${sessionStorage.getItem("key")}` } : {};
+  const response = await fetch(path, { ...options, headers: { ...options.headers, ...key } });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `HTTP status ${response.status}.`);
+}
+
+export async function get(path) {
+  const options = { cache: "no-store", signal: AbortSignal.timeout(POLL_TIMEOUT_MS) };
+  return (await call(path, options)).json();
+}
+
+/** Yields the answer's text, a token at a time. */
+export async function* chat(body, signal) {
+  const response = await call("v1/chat/completions", {
+    method: "POST",
+    headers: { "content-type": "application/json" },
+    body: JSON.stringify({ ...body, stream: true }),
+    signal,
+  });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("The answer was cut off.");
+    const events = (rest + value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) {
+      const data = event.slice("data: ".length);
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Refusal(500, chunk.error.message);
+      yield chunk.choices[0].delta.content ?? "";
+    }
+  }
+}

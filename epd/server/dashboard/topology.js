@@ -1,0 +1,108 @@
+// The workers by stage and node, and the links between them.
+
+import { byId, groupBy, html, patch, svg } from "./dom.js";
+import { bytes, duration, percent, sum } from "./format.js";
+
+const STAGES = { E: "encode", P: "prefill", D: "decode" };
+const ROLES = ["E", "EP", "EPD", "P", "PD", "D"];
+
+let links = [];
+let earlier = new Map(); // each link's bytes at the poll before
+
+export function showTopology(state) {
+  const name = (link) => `${link.source} ${link.target} ${link.transport}`;
+  links = state.links.map((link) => ({ ...link, active: link.bytes > earlier.get(name(link)) }));
+  earlier = new Map(links.map((link) => [name(link), link.bytes]));
+  const byRole = groupBy(state.workers, (worker) => worker.role);
+  const columns = ROLES.filter((role) => byRole.has(role)).map((r) => column(r, byRole.get(r)));
+  patch(byId("stages"), [gateway(), ...columns]);
+  drawWires();
+}
+
+function gateway() {
+  const sent = sum(links.filter((link) => link.source === "gateway").map((link) => link.bytes));
+  const card = html(
+    "div",
+    { class: "worker", "data-worker": "gateway" },
+    html("h4", {}, "gateway"),
+    html("dl", {}, fact("Pixels sent", bytes(sent))),
+  );
+  return html("div", { class: "stage preprocess gateway" }, html("h3", {}, "plan"), card);
+}
+
+function column(role, workers) {
+  const stages = [...role].map((letter) => STAGES[letter]);
+  const nodes = [...groupBy(workers, (worker) => worker.node)].map(([node, own]) =>
+    html(
+      "div",
+      { class: "node" },
+      html("p", { title: node }, node ? `node ${node.slice(0, 8)}` : "not placed yet"),
+      own.map(card),
+    ),
+  );
+  return html("div", { class: `stage ${stages[0]}` }, html("h3", {}, stages.join(" + ")), nodes);
+}
+
+function card(worker) {
+  const stages = Object.values(worker.stages);
+  const started = sum(stages.map((stage) => stage.started));
+  const waited = sum(stages.map((stage) => stage.queue_seconds));
+  const hits = (stage) => (stage?.cache_queries ? percent(stage.cache_hits / stage.cache_queries) : "–");
+  const ranks = worker.world_size > 1 ? ` × ${worker.world_size}` : "";
+  return html(
+    "div",
+    { class: "worker", "data-worker": worker.id },
+    html(
+      "h4",
+      {},
+      worker.id,
+      html("span", { class: "muted" }, worker.device ? worker.device + ranks : ""),
+      html("span", { class: `state ${worker.state}` }, worker.state),
+    ),
+    html(
+      "dl",
+      {},
+      fact("Queue", worker.running, "Requests that it is working on or has queued"),
+      fact("Mean wait", started ? duration((1000 * waited) / started) : "–"),
+      worker.kv_usage !== null && fact("KV used", meter(worker.kv_usage)),
+      worker.role !== "D" && fact("Cache", bytes(worker.encoder_cache_bytes), "Embeddings kept"),
+      worker.stages.encode && fact("Part hits", hits(worker.stages.encode)),
+      worker.kv_usage !== null &&
+        fact("Prefix hits", hits(worker.stages.prefill ?? worker.stages.decode)),
+    ),
+    html("ul", {}, links.filter((link) => link.target === worker.id).map(inflow)),
+  );
+}
+
+const fact = (name, value, title) => html("div", { title }, html("dt", {}, name), html("dd", {}, value));
+
+const meter = (share) => [
+  percent(share),
+  html("span", { class: "meter" }, html("span", { style: `width: ${100 * share}%` })),
+];
+
+const inflow = (link) =>
+  html("li", {}, html("b", {}, bytes(link.bytes)), ` from ${link.source} by ${link.transport}`);
+
+function drawWires() {
+  const frame = byId("topology").getBoundingClientRect();
+  const cards = [...byId("stages").querySelectorAll("[data-worker]")];
+  const boxes = new Map(cards.map((card) => [card.dataset.worker, card.getBoundingClientRect()]));
+  const most = Math.max(...links.map((link) => link.bytes));
+  const wires = links
+    .filter((link) => boxes.has(link.source) && boxes.has(link.target))
+    .map((link) => {
+      const [from, to] = [boxes.get(link.source), boxes.get(link.target)];
+      const [x0, x1] = [from.right - frame.left, to.left - frame.left];
+      const [y0, y1] = [from, to].map((box) => box.top + box.height / 2 - frame.top);
+      const middle = (x0 + x1) / 2;
+      return svg("path", {
+        class: link.active ? "active" : null,
+        d: `M${x0},${y0} C${middle},${y0} ${middle},${y1} ${x1},${y1}`,
+        "stroke-width": 1.5 + 4.5 * Math.sqrt(link.bytes / most),
+      });
+    });
+  patch(byId("wires"), wires);
+}
+
+new ResizeObserver(drawWires).observe(byId("topology"));

@@ -1,0 +1,80 @@
+"""The dashboard's files, and the state that it polls. None of this is API."""
+
+import asyncio
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import Response
+
+from epd.cluster.supervisor import Post, Supervisor
+from epd.server.errors import json_response
+from epd.server.history import STEP_SECONDS
+from epd.server.reply import Service
+from epd.server.status import counts_of, ranks_of
+from epd.server.trace_view import summary_of
+
+_LISTED_REQUESTS = 50
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILES = {
+    "/" if path.suffix == ".html" else f"/dashboard/{path.name}": path
+    for path in Path(__file__).with_name("dashboard").iterdir()
+    if path.suffix in _TYPES
+}
+_HEADERS = {
+    "cache-control": "no-cache",
+    "x-content-type-options": "nosniff",
+    # The browser itself then refuses other hosts, and any text that would be parsed as markup.
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' blob:; media-src blob:; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+}
+
+PAGE_PATHS = tuple(_FILES)  # they hold no data, and a browser cannot send a key for them
+
+
+def dashboard_routes(service: Service, supervisor: Supervisor) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    contents = {url: (path.read_bytes(), _TYPES[path.suffix]) for url, path in _FILES.items()}
+
+    @routes.get("/dashboard/state")
+    async def state() -> Response:
+        workers = await asyncio.gather(*map(_worker, supervisor.posts))
+        traces, steps = service.router.traces, service.metrics.history.before(time.time())
+        return json_response(
+            {
+                "model": service.model,
+                "topology": supervisor.topology,
+                "workers": workers,
+                "links": [{**link._asdict(), "bytes": n} for link, n in traces.links.items()],
+                "step_seconds": STEP_SECONDS,
+                "history": [step and asdict(step) for step in steps],
+                "requests": [summary_of(trace) for trace in traces.latest(_LISTED_REQUESTS)],
+            }
+        )
+
+    @routes.get("/dashboard/{name}")
+    async def asset(name: str) -> Response:
+        if (found := contents.get(f"/dashboard/{name}")) is None:
+            raise HTTPException(404)
+        return Response(found[0], headers=_HEADERS, media_type=found[1])
+
+    @routes.get("/")
+    async def page() -> Response:
+        return Response(contents["/"][0], headers=_HEADERS, media_type="text/html")
+
+    return routes
+
+
+async def _worker(post: Post) -> dict[str, Any]:
+    ranks, counts = await asyncio.gather(ranks_of(post), counts_of(post))
+    stages = {name: asdict(stage) for name, stage in counts.stages.items()} if counts else {}
+    return {**ranks[0], "kv_usage": counts.kv_usage if counts else None, "stages": stages}

@@ -1,0 +1,46 @@
+"""Throughput and latency over the last minutes, for the dashboard's charts."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+STEP_SECONDS = 2
+_STEPS = 150
+
+
+@dataclass(slots=True)
+class Waits:
+    count: int = 0
+    seconds: float = 0.0
+    longest: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+        self.longest = max(self.longest, seconds)
+
+
+@dataclass(slots=True)
+class Step:
+    """What happened in `STEP_SECONDS`."""
+
+    number: int
+    tokens: int = 0
+    finished: int = 0  # requests
+    first_token: Waits = field(default_factory=Waits)
+    gap: Waits = field(default_factory=Waits)
+
+
+class History:
+    def __init__(self) -> None:
+        self._steps: deque[Step] = deque(maxlen=_STEPS)  # only those in which something happened
+
+    def step(self, now: float) -> Step:
+        number = int(now // STEP_SECONDS)
+        if not self._steps or self._steps[-1].number != number:
+            self._steps.append(Step(number))
+        return self._steps[-1]
+
+    def before(self, now: float) -> list[Step | None]:
+        """Oldest first, with None for an idle step, and without the one that is still filling."""
+        known, end = {step.number: step for step in self._steps}, int(now // STEP_SECONDS)
+        return [known.get(number) for number in range(end - _STEPS, end)]

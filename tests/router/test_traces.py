@@ -1,0 +1,101 @@
+from dataclasses import replace
+
+import pytest
+
+from epd.router.clock import Clock
+from epd.stages.messages import Timed
+from tests.support.endpoint import cached_tokens, wait_until
+from tests.support.local import serve_locally
+from tests.support.pictures import ask, noise
+
+SKEWS = {"E": 3600.0, "P": -90.0, "D": 0.5}
+
+
+def trace_of(server, completion_id):
+    return server.http.get(f"/cluster/requests/{completion_id}").json()
+
+
+def counts_in(trace):
+    return [(event["name"], event.get("count")) for event in trace["events"]]
+
+
+def skew(worker):
+    """As if its host's clock were off."""
+    seconds, events, counts = SKEWS[worker.info.role], worker.events, worker.counts
+
+    async def skewed_events():
+        async for batch in events():
+            yield [
+                replace(e, start=e.start + seconds, end=e.end + seconds) if type(e) is Timed else e
+                for e in batch
+            ]
+
+    async def skewed_counts():
+        return replace(true := await counts(), taken_at=true.taken_at + seconds)
+
+    worker.events, worker.counts = skewed_events, skewed_counts
+
+
+def test_spans_line_up_though_the_workers_clocks_differ(tiny):
+    with serve_locally(tiny, "1EPD") as server:
+        server.launcher.on_start = skew
+        server.post("/cluster/scale", topology="1E1P1D").raise_for_status()
+        trace = trace_of(server, server.chat(ask(noise(), "?", detail="low"), 4).id)
+    spans = {span["name"]: span for span in trace["spans"]}
+    assert 0 < spans["encode"]["start_ms"] < spans["prefill"]["start_ms"]
+    assert spans["prefill"]["start_ms"] < trace["first_token_ms"]
+    assert spans["prefill"]["start_ms"] < spans["decode"]["start_ms"] < trace["duration_ms"]
+
+
+def test_a_clock_goes_by_its_quickest_readings_until_it_is_set():
+    clock = Clock()
+    clock.note(asked=100, reading=100.9, answered=101)
+    assert clock.offset == 0  # it may be the gateway's own
+    clock.note(asked=200, reading=200.251, answered=200.002)
+    clock.note(asked=300, reading=300.26, answered=305)
+    assert clock.offset == pytest.approx(0.25)
+    clock.note(asked=400, reading=340.001, answered=400.002)
+    assert clock.offset == pytest.approx(-60)
+
+
+def test_a_trace_tells_what_the_caches_saved(server):
+    picture = noise()
+    cold, warm = (server.chat(ask(picture, "Which?"), 3, cache_salt="traces") for _ in range(2))
+    assert counts_in(trace_of(server, cold.id)) == [("tokens", 3)]
+    trace = trace_of(server, warm.id)
+    assert trace["parts"] > 1
+    assert counts_in(trace) == [
+        ("embeddings_cached", trace["parts"]),
+        ("prefix_cached", cached_tokens(warm)),
+        ("tokens", 3),
+    ]
+    assert (trace["state"], trace["prompt_tokens"]) == ("done", warm.usage.prompt_tokens)
+
+
+def test_a_trace_tells_how_its_request_ended(server, monkeypatch):
+    def state(name):
+        return trace_of(server, f"chatcmpl-{name}")["state"]
+
+    with server.local["D0"].compute.shut():
+        with server.chat(ask("?"), stream=True, request_id="left"):
+            assert state("left") == "running"
+        wait_until(lambda: state("left") == "cancelled")
+    server.assert_nothing_held()
+    monkeypatch.setattr("epd.engine.engine.sample", None)
+    server.refusal(ask("?"), status=500, request_id="broken")
+    assert state("broken") == "failed"
+
+
+def test_links_carry_what_the_workers_pulled(tiny):
+    with serve_locally(tiny, "2E1P1D") as server:
+        completions = [server.chat(ask(noise(), "?", detail="low"), 2) for _ in range(3)]
+        links = server.http.get("/dashboard/state").json()["links"]
+        pulled = {name: w.worker.counts().pulled_bytes["nixl"] for name, w in server.local.items()}
+        encoders = [server.spans(completion, "encode")[0]["worker"] for completion in completions]
+    assert {(link["source"], link["target"]): link["bytes"] for link in links} == {
+        ("gateway", "E0"): pulled["E0"],
+        ("gateway", "E1"): pulled["E1"],
+        ("E0", "P0"): pulled["P0"] * encoders.count("E0") // 3,
+        ("E1", "P0"): pulled["P0"] * encoders.count("E1") // 3,
+        ("P0", "D0"): pulled["D0"],
+    }

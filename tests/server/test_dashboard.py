@@ -1,0 +1,230 @@
+"""The dashboard, in Chromium."""
+
+import json
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import combinations
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, drop
+from tests.support.clips import clip, video_part
+from tests.support.local import serve_locally
+from tests.support.pictures import ask, noise
+
+pytestmark = pytest.mark.slow
+
+MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>&amp;'
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which must raise nothing, break no policy and ask no other host."""
+
+    def visit(server, fragment="", **options):
+        page = stack.enter_context(browser.new_context(**options)).new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda m: "Policy" in m.text and faults.append(m.text))
+        page.on("request", lambda r: server.url not in r.url and faults.append(r.url))
+        page.goto(f"{server.url}/{fragment}")
+        return page
+
+    faults = []
+    with ExitStack() as stack:
+        yield visit
+    assert faults == []
+
+
+def rows(page, name):
+    return page.locator(f'#waterfall [data-name="{name}"]')
+
+
+def boxes(locator):
+    return [element.bounding_box() for element in locator.all()]
+
+
+def submit(page, question, tokens=8):
+    page.get_by_label("Max tokens").fill(str(tokens))
+    page.get_by_label("Question").fill(question)
+    page.get_by_label("Question").press("Enter")
+
+
+def test_the_topology_and_the_charts_follow_the_server(tiny, visit):
+    with serve_locally(tiny) as server:
+        page = visit(server)
+        decode = page.locator('[data-worker="D0"]')
+        expect(page.locator(".worker h4")).to_contain_text(["gateway", "E0", "P0", "D0"])
+        with server.local["D0"].compute.shut():
+            stream = server.chat(ask(noise(), "?"), 8, stream=True)
+            expect(decode).to_contain_text(
+                re.compile(r"ready.*Queue1.*KV used<?[1-9].*from P0 by nixl")
+            )
+            expect(page.locator("#requests tr")).to_contain_text(["running"])
+        list(stream)
+        expect(decode).to_contain_text(re.compile(r"Queue0.*KV used0%"))
+        expect(page.locator("#wires path")).to_have_count(3)
+        latency = re.compile("[0-9] m?s")
+        expect(page.locator(".chart strong")).to_have_text(
+            [re.compile(r"0\.[78]"), "0.1", latency, latency]
+        )
+        assert all(box["height"] for box in boxes(page.locator(".chart .values")))
+        server.post("/cluster/scale", topology="2E1PD").raise_for_status()
+        expect(page.locator(".stage h3")).to_have_text(["plan", "encode", "prefill + decode"])
+        expect(page.locator(".node").first).to_contain_text(re.compile("node here.*E0.*E1"))
+    expect(page.get_by_role("status")).to_contain_text("no answer")
+
+
+def test_the_playground_streams_an_answer_about_a_dropped_file(server, visit):
+    def shown():
+        expect(page.get_by_role("button", name="Ask")).to_be_visible()
+        return page.locator("#answer").text_content()
+
+    def said(messages):
+        return server.chat(messages, 8, ignore_eos=False).choices[0].message.content.lstrip()
+
+    page, picture, movie = visit(server), noise(), clip(4)
+    expect(page.get_by_role("status")).to_have_text("live")
+    drop(page, "noise.png", picture, "image/png")
+    with server.local["D0"].compute.shut():
+        submit(page, "What?")
+        expect(rows(page, "tokens")).to_contain_text("1 token")
+        expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    expect(rows(page, "decode")).to_contain_text("D0")
+    expect(rows(page, "pull_pixels")).to_contain_text("3.07 kB · nixl")  # one tile of 32 x 32
+    assert shown() == said(ask(picture, "What?", detail="low"))
+    drop(page, "stripes.mp4", movie)
+    submit(page, "What?")
+    assert shown() == said(ask(video_part(movie), "What?"))
+
+
+def test_stop_ends_the_request_and_a_bad_file_is_named(server, visit):
+    page = visit(server)
+    with server.local["P0"].compute.shut():
+        submit(page, "?")
+        expect(page.locator(".headline")).to_contain_text("running")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".headline")).to_contain_text("cancelled")
+    drop(page, "notes.txt", b"words")
+    submit(page, "?")
+    cause = server.refusal(ask(b"words", "?"))["message"]
+    expect(page.locator("#answer-error")).to_have_text(cause)
+
+
+def test_model_output_and_users_text_stay_text(tiny, visit):
+    def force_markup(route):
+        forced = {"structured_outputs": {"choice": [MARKUP]}}
+        route.continue_(post_data=json.dumps(route.request.post_data_json | forced))
+
+    with serve_locally(tiny, "1EPD", served_model_name=MARKUP) as server:
+        page = visit(server, f"#request={MARKUP.partition('&')[0]}")
+        expect(page.locator("#trace-id")).to_have_text(MARKUP.partition("&")[0])
+        page.route("**/chat/completions", force_markup)
+        drop(page, MARKUP, noise())
+        submit(page, MARKUP, 99)
+        for place in ("#answer", "#model", "#file-name"):
+            expect(page.locator(place)).to_have_text(MARKUP)
+            expect(page.locator(f"{place} *")).to_have_count(0)
+        assert page.title() == "epd"
+
+
+def test_a_waterfall_shows_a_recovery_and_its_cache_hit(tiny, visit):
+    with serve_locally(tiny) as server:
+        decode = server.local["D0"]
+        decode.compute.after = 5, decode.die
+        page = visit(server, f"#request={server.chat(ask(noise(), '?'), 12).id}")
+        expect(rows(page, "interrupted")).to_contain_text("D0 died.")
+        expect(rows(page, "prefix_cached")).to_have_count(1)
+        first, again = boxes(rows(page, "prefill").locator(".bar"))
+        [mark] = boxes(rows(page, "interrupted").locator(".mark"))
+        assert first["x"] < mark["x"] < again["x"]
+        assert first["y"] < mark["y"] < again["y"]
+        counts = rows(page, "tokens").locator(".note").all_text_contents()
+        assert (len(counts), sum(int(count.split()[0]) for count in counts)) == (2, 12)
+
+
+def test_spans_that_overlap_are_all_drawn_and_to_scale(server, visit):
+    name = server.chat(ask("?"), 1).id
+    trace = server.router.traces.find(name)
+    spans = [(f"E{n % 3}", 100 * n, 100 * n + 700) for n in range(14)]
+    trace.spans[:] = [
+        replace(trace.spans[0], name="encode", worker=worker, start_ms=start, end_ms=end)
+        for worker, start, end in spans
+    ]
+    trace.end_ms, trace.events[:] = 2000, []
+    page = visit(server, f"#request={name}")
+    expect(rows(page, "encode").locator(".label")).to_have_text([f"E{n} encode" for n in range(3)])
+    track, bars = boxes(page.locator(".track"))[0], boxes(page.locator(".bar"))
+    scale = 2000 / track["width"]
+    drawn = sorted(
+        (round((b["x"] - track["x"]) * scale, -1), round(b["width"] * scale, -1)) for b in bars
+    )
+    assert drawn == [(start, end - start) for _, start, end in spans]
+    for a, b in combinations(bars, 2):
+        assert abs(a["x"] - b["x"]) >= a["width"] or abs(a["y"] - b["y"]) >= a["height"]
+
+
+def test_with_a_key_everything_works_by_keyboard(tiny, visit):
+    def tab_to(selector):
+        for _ in range(15):
+            if page.locator(selector).and_(page.locator(":focus")).count():
+                return
+            page.keyboard.press("Tab")
+        raise AssertionError(f"Tab does not reach {selector}")
+
+    with serve_locally(tiny, "1EPD", api_key="sesame") as server:
+        older = server.chat(ask("?"), 1).id
+        assert httpx.get(f"{server.url}/dashboard/state", verify=False).status_code == 401
+        page = visit(server)
+        expect(page.get_by_label("API key")).to_be_focused()
+        page.keyboard.type("wrong ☃\n")
+        expect(page.locator("#login-error")).to_have_text("That key is wrong.")
+        page.keyboard.type("sesame\n")
+        expect(page.get_by_role("status")).to_have_text("live")
+        tab_to("#choose")
+        with page.expect_file_chooser() as chooser:
+            page.keyboard.press("Enter")
+        chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": noise()})
+        tab_to("#question")
+        page.keyboard.type("What?\n")
+        expect(rows(page, "decode")).to_have_count(1)
+        expect(rows(page, "encode")).to_have_count(1)
+        expect(page.locator("#requests tr")).to_contain_text(["done", "done"])
+        tab_to("#requests button")
+        page.keyboard.press("ArrowDown")
+        server.chat(ask("?"), 1)
+        expect(page.locator("#held")).to_be_visible()  # a poll has come, and focus must have stayed
+        page.keyboard.press("Enter")
+        expect(page.locator("#trace-id")).to_have_text(older)
+        expect(page.locator("#trace")).to_be_focused()
+        page.keyboard.press("Escape")
+        expect(page.locator(":focus")).to_have_attribute("title", older)
+        page.reload()
+        expect(page.locator("#trace-id")).to_have_text(older)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_it_fits_a_phone_in_either_scheme(server, visit, scheme):
+    def brightness(style):
+        colour = page.evaluate(f"getComputedStyle(document.body).{style}")
+        return sum(map(int, re.findall(r"\d+", colour))) / 3
+
+    name = server.chat(ask(noise(), "?"), request_id=scheme + "x" * 120).id
+    phone = {"viewport": {"width": 340, "height": 700}, "color_scheme": scheme}
+    page = visit(server, f"#request={name}", **phone)
+    page.get_by_text("as a table").click()
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    assert min(box["width"] for box in boxes(page.locator(".track"))) > 280
+    for dark in (scheme == "dark", scheme != "dark"):
+        assert (brightness("color") - brightness("backgroundColor")) * (1 if dark else -1) > 180
+        page.get_by_role("button", name="Dark").click()
