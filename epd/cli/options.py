@@ -32,7 +32,11 @@ ChatTemplate = Annotated[str | None, Option(help="A Jinja file, in place of the 
 AllowedMediaDomains = Annotated[
     list[str] | None, Option(help="Fetch media from these hosts alone, private ones too.")
 ]
+AllowedLocalMediaPath = Annotated[str | None, Option(help="The folder that file:// URLs may name.")]
 ApiKey = Annotated[
     str | None, Option(envvar="EPD_API_KEY", show_envvar=True, help="The key that clients send.")
+]
+LowDetail = Annotated[
+    bool, Option("--low-detail", help="See each image as one tile, which is far quicker.")
 ]
 Url = Annotated[str, Option(help="The server.")]

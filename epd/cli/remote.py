@@ -21,8 +21,12 @@ _COLUMNS = {
 }
 
 
+def base_of(url: str) -> str:
+    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+
+
 def show_cluster(url: str, api_key: str | None, scale_to: str | None = None) -> None:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    base = base_of(url)
     headers = {"authorization": f"Bearer {api_key}".encode()} if api_key else {}
     try:
         with httpx.Client(base_url=base, headers=headers, timeout=15) as client:  # type: ignore[arg-type]

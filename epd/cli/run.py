@@ -17,9 +17,7 @@ def run(
     model: options.Model = None,
     image: Annotated[list[str] | None, Option(help="A file or URL; may be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A file or URL; may be repeated.")] = None,
-    low_detail: Annotated[
-        bool, Option("--low-detail", help="See each image as one tile, which is far quicker.")
-    ] = False,
+    low_detail: options.LowDetail = False,
     max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     topology: options.Topology = None,

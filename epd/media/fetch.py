@@ -59,7 +59,7 @@ class Fetcher:
             parts = None
         if parts is None or parts.netloc not in ("", "localhost"):
             raise RequestError("a file: URL takes a full path, as in file:///data/photo.jpg.")
-        return self._guard.file(unquote(parts.path))
+        return self._guard.file(unquote(parts.path, errors="surrogateescape"))
 
     async def _download(self, url: httpx.URL, limit: SizeLimit) -> Content:
         for _ in range(_MAX_REDIRECTS + 1):

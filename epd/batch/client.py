@@ -1,0 +1,129 @@
+"""Send entries to a server, and tell an entry's fault from the server's."""
+
+import asyncio
+import base64
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from epd.batch.entries import FileRequest, Json, JsonRequest, Outcome
+from epd.batch.lines import CHAT_ROUTE
+from epd.errors import Unavailable
+
+_TRIES = 3  # at a healthy server; then it is the entry that cannot be served
+_LARGEST_UPLOAD = 1 << 30
+_AWAY = (502, 503, 504)
+_FILE_LABEL = re.compile(r"^messages\[0\]\.content\[0\]: ")
+
+
+class Client:
+    def __init__(
+        self,
+        connect: Callable[[], httpx.AsyncClient],
+        shares_files: bool = False,
+        patience_seconds: float = 120,
+        pause_seconds: float = 1,
+    ) -> None:
+        """With `shares_files` the server reads a folder's files itself."""
+        self._connect = connect
+        self._shares_files = shares_files
+        self._patience_seconds = patience_seconds
+        self._pause_seconds = pause_seconds
+        self._idle: list[httpx.AsyncClient] = []
+
+    async def answer(self, request: FileRequest | JsonRequest) -> Outcome:
+        """Raises Unavailable if the fault is the server's, so that the entry gets no row."""
+        if isinstance(request, JsonRequest):
+            return await self._send(request)
+        try:
+            body = await asyncio.to_thread(self._body, request)
+        except OSError as error:
+            return Outcome(error=f"the file cannot be read: {error.strerror or error}.")
+        outcome = await self._send(JsonRequest(CHAT_ROUTE, body))
+        return replace(outcome, error=outcome.error and _FILE_LABEL.sub("", outcome.error))
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[httpx.AsyncClient]:
+        """One client a request: a shared pool looks through all its connections for each."""
+        http = self._idle.pop() if self._idle else self._connect()
+        try:
+            yield http
+        finally:
+            self._idle.append(http)
+
+    async def _send(self, request: JsonRequest) -> Outcome:
+        tries, headers = 0, {"content-type": "application/json"}
+        async with self._connection() as http:
+            while True:
+                try:
+                    # As a stream, since httpx keeps a request until the cycle collector runs.
+                    response = await http.post(
+                        request.route,
+                        content=_once(request.body),
+                        headers=headers | {"content-length": str(len(request.body))},
+                    )
+                except httpx.TransportError as error:
+                    outcome = Outcome(error=f"The server dropped the request ({error!r}).")
+                else:
+                    outcome = _outcome(response)
+                if outcome.status in (401, 403, 404):
+                    raise Unavailable(f"The server refuses the batch: {outcome.error}")
+                if outcome.status is None or outcome.status in _AWAY:
+                    await self._wait_until_healthy(http)
+                    if (tries := tries + 1) == _TRIES:
+                        return outcome
+                elif outcome.status == 429:
+                    await asyncio.sleep(self._pause_seconds)
+                else:
+                    return outcome
+
+    async def _wait_until_healthy(self, http: httpx.AsyncClient) -> None:
+        deadline = time.monotonic() + self._patience_seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(self._pause_seconds)
+            with suppress(httpx.TransportError):
+                if (await http.get("/health", timeout=15)).is_success:
+                    return
+        raise Unavailable(
+            f"The server has been down for {self._patience_seconds:g} s. "
+            "When it is back, run the same command to go on."
+        )
+
+    def _body(self, request: FileRequest) -> bytes:
+        question, kind = request.question, f"{request.modality}_url"
+        url = request.path.as_uri() if self._shares_files else _data_url(request.path)
+        detail = {"detail": "low"} if question.low_detail and request.modality == "image" else {}
+        media: Json = {"type": kind, kind: {"url": url, **detail}}
+        message = {"role": "user", "content": [media, {"type": "text", "text": question.prompt}]}
+        sampling = {"max_tokens": question.max_tokens, "temperature": question.temperature}
+        return json.dumps({"messages": [message], **sampling}).encode()
+
+
+async def _once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
+
+
+def _data_url(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_UPLOAD:
+        raise OSError("it is too large to send; leave out --url")
+    if not path.is_file():  # a named pipe would be waited on for ever
+        raise OSError("it is not a regular file")
+    return f"data:application/octet-stream;base64,{base64.b64encode(path.read_bytes()).decode()}"
+
+
+def _outcome(response: httpx.Response) -> Outcome:
+    body, error = None, f"The server answered with HTTP status {response.status_code}."
+    with suppress(ValueError, LookupError, TypeError):
+        body = response.json()
+        error = "" if response.is_success else body["error"]["message"]
+    return Outcome(response.status_code, response.headers.get("x-request-id"), body, error or None)

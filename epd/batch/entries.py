@@ -1,0 +1,50 @@
+"""What a batch is made of, and what becomes of each entry."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What is asked about each file of a folder."""
+
+    prompt: str
+    low_detail: bool
+    max_tokens: int
+    temperature: float
+
+
+@dataclass(frozen=True, slots=True)
+class FileRequest:
+    path: Path
+    modality: str
+    question: Question
+
+
+@dataclass(frozen=True, slots=True)
+class JsonRequest:
+    route: str
+    body: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    status: int | None = None  # these three are the server's, if it answered
+    request_id: str | None = None
+    body: Any = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file of a folder, or a line of a file. Each gets exactly one row."""
+
+    name: str  # the same in every run, wherever the entry then stands in the input
+    custom_id: str | int | None
+    work: FileRequest | JsonRequest | Outcome  # an outcome if it cannot even be sent
+    terms: bytes = field(default=b"", repr=False)  # a row made on other terms is not its answer
+    nbytes: int = 0
+    place: str = ""  # how an error names it

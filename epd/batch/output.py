@@ -1,0 +1,145 @@
+"""The output file, which is also the only record of what is done."""
+
+import fcntl
+import json
+import os
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from blake3 import blake3
+
+from epd.batch.entries import Entry, Outcome
+from epd.errors import ConfigError
+
+_ROW_ID = re.compile(r"batch_req_([0-9a-f]{24})([0-9a-f]{8})")  # digests of a name and of terms
+_ROW_START = b'{"id": "batch_req_'
+
+
+class Output:
+    """Rows are appended whole, so a kill can tear only the last, which the next run drops."""
+
+    def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection) -> None:
+        self.rows = self.errors = 0
+        self._path = path
+        self._file = file
+        self._index = index
+        self._unwritten = bytearray()
+        index.execute("CREATE TABLE done (name PRIMARY KEY, terms) WITHOUT ROWID")
+        index.execute("CREATE TABLE seen (name PRIMARY KEY, times) WITHOUT ROWID")
+
+    def read_back(self) -> None:
+        with self._path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                ended = line.endswith(b"\n")
+                if not line.strip() or self._take(line):
+                    self._append(b"" if ended else b"\n")
+                elif not ended and _ROW_START.startswith(line.rstrip(b"\0")[: len(_ROW_START)]):
+                    self._file.truncate(file.tell() - len(line))
+                else:
+                    raise ConfigError(
+                        f"{self._path}, line {number:,}, is not a row that epd batch wrote. "
+                        "Remove the line, or choose another --output."
+                    )
+                if not ended:
+                    return
+
+    def without_row(self, entries: Iterable[Entry]) -> Iterator[Entry | None]:
+        """Each entry in turn, or None in place of one that is done."""
+        for entry in map(self._unique, entries):
+            name, terms = _digests(entry)
+            row = self._index.execute("SELECT terms FROM done WHERE name = ?", [name]).fetchone()
+            if row and row[0] != terms:
+                raise ConfigError(
+                    f"{self._path} has a row for {entry.custom_id!r:.200} from another prompt or "
+                    "other settings. Choose another --output, or remove the rows to be done again."
+                )
+            yield None if row else entry
+
+    def write(self, entry: Entry, outcome: Outcome) -> None:
+        response = {
+            "status_code": outcome.status,
+            "request_id": outcome.request_id,
+            "body": outcome.body,
+        }
+        code = "request_failed" if outcome.status else "invalid_entry"
+        row = {
+            "id": "batch_req_{}{}".format(*_digests(entry)),
+            "custom_id": entry.custom_id,
+            "response": response if outcome.status else None,
+            "error": outcome.error and {"code": code, "message": outcome.error},
+        }
+        # A file name that is not UTF-8 has lone surrogates, which this turns into JSON's escapes.
+        self._append(f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace"))
+        self.rows += 1
+        self.errors += bool(outcome.error)
+
+    def _append(self, data: bytes) -> None:
+        """What a full disk did not take goes first the next time, so that no row is cut in two."""
+        self._unwritten += data
+        with _naming(self._path):
+            while self._unwritten:
+                del self._unwritten[: self._file.write(bytes(self._unwritten))]
+
+    def _take(self, line: bytes) -> bool:
+        try:
+            row = json.loads(line)
+            match, failed = _ROW_ID.fullmatch(row["id"]), bool(row["error"])
+        except (ValueError, LookupError, TypeError):
+            return False
+        if match:
+            self._index.execute("REPLACE INTO done VALUES (?, ?)", match.groups())
+            self.rows += 1
+            self.errors += failed
+        return bool(match)
+
+    def _unique(self, entry: Entry) -> Entry:
+        """A name that comes again gets a row of its own, which no one can take for the first's."""
+        name, _ = _digests(entry)
+        row = self._index.execute("SELECT times FROM seen WHERE name = ?", [name]).fetchone()
+        times = row[0] + 1 if row else 1
+        self._index.execute("REPLACE INTO seen VALUES (?, ?)", [name, times])
+        if times == 1:
+            return entry
+        again = replace(entry, name=f"{entry.name}\0{times}", custom_id=None, terms=b"", nbytes=0)
+        if entry.custom_id is None:
+            return again
+        error = f"{entry.place}: an earlier line has the custom_id {entry.custom_id!r:.200}."
+        return replace(again, work=Outcome(error=error))
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[Output]:
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"--output must be a file, which {path} is not.")
+    with ExitStack() as stack:
+        with _naming(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab", buffering=0))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"Another epd batch is writing {path}.") from None
+            # A nameless database on disk: a set of what is done would grow with the batch.
+            index = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
+            (output := Output(path, file, index)).read_back()
+        yield output
+        with _naming(path):
+            os.fsync(file.fileno())
+
+
+def _digests(entry: Entry) -> tuple[str, str]:
+    name = entry.name.encode(errors="backslashreplace")
+    return blake3(name).hexdigest(12), blake3(entry.terms).hexdigest(4)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}.") from None

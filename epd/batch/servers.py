@@ -1,0 +1,72 @@
+"""Who answers a batch: a running server, or workers that are started for it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import httpx
+
+from epd.batch.client import Client
+from epd.errors import ConfigError, Unavailable
+
+if TYPE_CHECKING:
+    from epd.config import Config
+
+# Gets a client, and how many entries in flight keep its server busy.
+Job = Callable[[Client, int], Awaitable[None]]
+
+_ENTRIES_A_REPLICA = 128  # a full decode batch, and as many on their way to it
+_MOST_CONNECTIONS = 512  # within the usual limit on open files
+_TIMEOUT = httpx.Timeout(60, read=None)  # an answer takes as long as the queue before it
+
+
+def run_at(base: str, api_key: str | None, model: str | None, job: Job) -> None:
+    headers = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    tls = httpx.create_ssl_context()  # slow to make, and safe to share
+    connect = partial(
+        httpx.AsyncClient, base_url=base, headers=headers, timeout=_TIMEOUT, verify=tls
+    )
+
+    async def run() -> None:
+        try:
+            async with connect(timeout=15) as http:
+                cluster, models = (await http.get("/cluster")).json(), await http.get("/v1/models")
+            if "error" in cluster:
+                raise Unavailable(cluster["error"]["message"])
+            served = models.json()["data"][0]["id"]
+            replicas = max(Counter(w["role"] for w in cluster["workers"] if not w["rank"]).values())
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise Unavailable(
+                f"No epd server answers at {base} ({error}). Start one, or leave out --url."
+            ) from None
+        if model not in (None, served):
+            raise ConfigError(f"{base} serves {served}, not {model}. Leave out MODEL or --url.")
+        await job(Client(connect), min(_ENTRIES_A_REPLICA * replicas, _MOST_CONNECTIONS))
+
+    asyncio.run(run())
+
+
+def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None:
+    """Requests take the server's own way, through no socket."""
+    import uvloop
+
+    from epd.cluster.deployment import Blueprint, deploy
+    from epd.server.app import create_app
+    from epd.server.gate import Admission
+
+    config = config.model_copy(update={"api_key": None})
+
+    async def run() -> None:
+        async with deployment.running() as supervisor:
+            admission = Admission(config.max_queued_requests)
+            app = create_app(deployment.router, supervisor, config, admission, exposed=False)
+            transport = httpx.ASGITransport(app)
+            connect = partial(httpx.AsyncClient, base_url="http://epd", transport=transport)
+            entries = 2 * config.max_num_seqs * max(config.replicas.values())
+            await job(Client(connect, shares_files=True), min(entries, config.max_queued_requests))
+
+    with deploy(Blueprint(config)) as deployment:
+        on_started()
+        uvloop.run(run())

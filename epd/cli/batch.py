@@ -1,0 +1,127 @@
+"""`epd batch`."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from epd.cli import options
+from epd.errors import ConfigError
+
+if TYPE_CHECKING:
+    from epd.batch.folder import Folder
+    from epd.batch.lines import Lines
+    from epd.batch.servers import Job
+
+_CAPTION_TOKENS = 256  # a small model that repeats itself would otherwise fill its context
+_FOLDER_FLAGS = ("prompt", "low_detail", "max_tokens", "temperature")
+
+
+def batch(
+    source: Annotated[
+        Path,
+        Option("--input", help="A folder of images and clips, or JSONL in OpenAI's batch format."),
+    ],
+    output: Annotated[Path, Option(help="JSONL, a row for each. If it exists, it is resumed.")],
+    model: options.Model = None,
+    prompt: Annotated[str | None, Option(help="What to ask about each file of a folder.")] = None,
+    low_detail: options.LowDetail = False,
+    max_tokens: Annotated[
+        int | None,
+        Option(min=1, help=f"The longest answer to a file. [default: {_CAPTION_TOKENS}]"),
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(min=0, max=2, help="For a folder. [default: 0, which is greedy]")
+    ] = None,
+    max_concurrency: Annotated[
+        int | None, Option(min=1, help="Requests in flight. [default: 128 a replica]")
+    ] = None,
+    url: Annotated[str | None, Option(help="A running server, in place of starting one.")] = None,
+    api_key: options.ApiKey = None,
+    topology: options.Topology = None,
+    config_file: options.ConfigFile = None,
+    address: options.Address = None,
+    dtype: options.Dtype = None,
+    max_model_len: options.MaxModelLen = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    mm_processor_kwargs: options.MmProcessorKwargs = None,
+    allowed_local_media_path: options.AllowedLocalMediaPath = None,
+    allowed_media_domains: options.AllowedMediaDomains = None,
+    chat_template: options.ChatTemplate = None,
+) -> None:
+    """Answer every file of a folder, or every line of a file. Run it again to resume.
+
+    Example: epd batch --input photos --prompt "Describe this." --output captions.jsonl
+    """
+    flags = {name: v for name, v in locals().items() if v is not None and v is not False}
+    from epd.batch.client import Client
+    from epd.batch.flow import Window, answer_all
+    from epd.batch.folder import Folder
+    from epd.batch.output import open_output
+    from epd.batch.progress import describe, showing_progress
+
+    async def job(client: Client, enough: int) -> None:
+        with showing_progress(rows, reader.tally()):
+            await answer_all(chain([first], todo), client, rows, Window(max_concurrency or enough))
+
+    reader, run = _reader(source, flags), _runner(source, flags)
+    entries = reader.entries()
+    entries = chain([next(entries)], entries)  # a wrong input is refused before there is an output
+    with open_output(output) as rows:
+        if rows.rows:
+            print(f"Resuming: {describe(rows.rows, rows.errors, None, 0)}.", file=sys.stderr)
+        try:
+            if first := next(filter(None, todo := rows.without_row(entries)), None):
+                run(job)
+        except KeyboardInterrupt:
+            print(f"Stopped with {rows.rows:,} done. Run it again to go on.", file=sys.stderr)
+            raise Exit(130) from None
+    print(f"{output}: {describe(rows.rows, rows.errors, None, 0)}.", file=sys.stderr)
+    if isinstance(reader, Folder) and reader.left_out:
+        print(
+            f"Left out, as not named like an image or clip: {reader.left_out:,}.", file=sys.stderr
+        )
+
+
+def _reader(source: Path, flags: dict[str, Any]) -> "Folder | Lines":
+    from epd.batch.entries import Question
+    from epd.batch.folder import Folder
+    from epd.batch.lines import Lines
+
+    if not source.exists():
+        raise ConfigError(f"--input: there is no file or folder {source}.")
+    if not source.is_dir():
+        _refuse(flags, _FOLDER_FLAGS, f"goes with a folder; the lines of {source} say that")
+        return Lines(source)
+    if "prompt" not in flags:
+        raise ConfigError('A folder needs a --prompt, such as "Describe this picture."')
+    limit, temperature = flags.get("max_tokens", _CAPTION_TOKENS), flags.get("temperature", 0.0)
+    return Folder(source, Question(flags["prompt"], "low_detail" in flags, limit, temperature))
+
+
+def _runner(source: Path, flags: dict[str, Any]) -> "Callable[[Job], None]":
+    from epd.batch.servers import run_at, run_here
+    from epd.cli.remote import base_of
+    from epd.cli.signals import stop_on_signals
+    from epd.config import Config
+    from epd.config_file import load_config
+
+    settings = {name: flags[name] for name in flags if name in Config.model_fields}
+    if "url" in flags:
+        own = sorted(settings.keys() - {"model", "api_key"})
+        _refuse(flags, ("config_file", *own), "is set where the server starts, and not with --url")
+        stop_on_signals()
+        return partial(run_at, base_of(flags["url"]), flags.get("api_key"), flags.get("model"))
+    if source.is_dir():  # every URL is then our own, and a link in the folder may lead anywhere
+        settings["allowed_local_media_path"] = "/"
+    return partial(run_here, load_config(flags.get("config_file"), **settings), stop_on_signals)
+
+
+def _refuse(flags: dict[str, Any], names: tuple[str, ...], reason: str) -> None:
+    if name := next((name for name in names if name in flags), None):
+        raise ConfigError(f"--{name.removesuffix('_file').replace('_', '-')} {reason}.")

@@ -1,0 +1,101 @@
+"""How busy `epd batch` keeps each stage, and how its memory follows the number of entries."""
+
+import argparse
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import Image
+
+from tests.support.batches import rows_in
+from tests.support.pictures import encode, noise, photo
+from tests.support.process import EPD, serve
+from tests.support.tiny import write_smolvlm
+
+
+def run_batch(source, *flags):
+    """Returns its output, and the peak resident size of its own process in MB."""
+    output = source.with_suffix(".out")
+    command = [*EPD, "batch", "--input", source, "--output", output, *flags]
+    with subprocess.Popen(list(map(str, command))) as process:
+        while process.poll() is None:
+            with suppress(OSError, TypeError):  # it has just ended
+                peak = re.search(
+                    r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()
+                )[1]
+            time.sleep(0.02)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return output, int(peak) * 1024 / 1e6
+
+
+def fill(folder, pictures):
+    folder.mkdir()
+    for number, data in enumerate(pictures):
+        (folder / f"{number}.jpg").write_bytes(data)
+    return folder
+
+
+def covered(intervals):
+    total = reached = 0
+    for start, end in sorted(intervals):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def measure_busy(server, scratch, count):
+    """With few in flight, so that most photographs are read while others are being encoded."""
+    names = "chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"
+    crops = (photo(names[n % 4], (n // 4, 0, 400, 300)) for n in range(count))
+    folder = fill(scratch / "photos", (encode(Image.open(io.BytesIO(c)), "JPEG") for c in crops))
+    flags = "--prompt", "Describe this picture.", "--low-detail", "--max-tokens", 16
+    start = time.time()
+    output, _ = run_batch(folder, *flags, "--url", server.url, "--max-concurrency", 8)
+    seconds = time.time() - start
+    ids = [row["response"]["body"]["id"] for row in rows_in(output)]
+    traces = [server.http.get(f"/cluster/requests/{name}").json() for name in ids]
+    print(f"{count} photographs in {seconds:.1f} s, from the command's start to its exit")
+    for stage in ("encode", "prefill", "decode"):
+        busy = covered(
+            (trace["arrival"] + span["start_ms"] / 1000, trace["arrival"] + span["end_ms"] / 1000)
+            for trace in traces
+            for span in trace["spans"]
+            if span["name"] == stage
+        )
+        print(f"{stage} was busy for {busy / seconds:.1%} of that")
+
+
+def busy(scratch, count=40):
+    with serve() as server:
+        measure_busy(server, scratch, count)
+
+
+def memory(scratch, count=500):
+    (model := scratch / "model").mkdir()
+    write_smolvlm(model)
+    flags = "--prompt", "?", "--low-detail", "--max-tokens", 1
+    for size in (count, 10 * count):
+        folder = fill(scratch / f"pictures{size}", map(noise, range(size)))
+        _, peak = run_batch(folder, model, *flags, "--topology", "1EPD")
+        print(f"{size:,} pictures, with the gateway in the process: {peak:.1f} MB", flush=True)
+    with serve(model, "--topology", "1EPD") as server:
+        for size in (20 * count, 200 * count):
+            lines = scratch / f"lines{size}"
+            lines.write_text("".join(f'{{"custom_id": "{n}"}}\n' for n in range(size)))
+            for run in ("first run", "resumed"):
+                _, peak = run_batch(lines, "--url", server.url)
+                print(f"{size:,} lines without a body, by --url, {run}: {peak:.1f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figure", choices=["busy", "memory"])
+    measure = {"busy": busy, "memory": memory}[parser.parse_args().figure]
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(Path(scratch))
