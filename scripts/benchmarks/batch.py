@@ -13,6 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 from tests.support.batches import rows_in
+from tests.support.local import serve_locally
 from tests.support.pictures import encode, noise, photo
 from tests.support.process import EPD, serve
 from tests.support.tiny import write_smolvlm
@@ -49,17 +50,18 @@ def covered(intervals):
     return total
 
 
-def measure_busy(server, scratch, count):
+def busy(scratch, count=40):
     """With few in flight, so that most photographs are read while others are being encoded."""
     names = "chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"
     crops = (photo(names[n % 4], (n // 4, 0, 400, 300)) for n in range(count))
     folder = fill(scratch / "photos", (encode(Image.open(io.BytesIO(c)), "JPEG") for c in crops))
     flags = "--prompt", "Describe this picture.", "--low-detail", "--max-tokens", 16
-    start = time.time()
-    output, _ = run_batch(folder, *flags, "--url", server.url, "--max-concurrency", 8)
-    seconds = time.time() - start
-    ids = [row["response"]["body"]["id"] for row in rows_in(output)]
-    traces = [server.http.get(f"/cluster/requests/{name}").json() for name in ids]
+    with serve() as server:
+        start = time.time()
+        output, _ = run_batch(folder, *flags, "--url", server.url, "--max-concurrency", 8)
+        seconds = time.time() - start
+        ids = [row["response"]["body"]["id"] for row in rows_in(output)]
+        traces = [server.http.get(f"/cluster/requests/{name}").json() for name in ids]
     print(f"{count} photographs in {seconds:.1f} s, from the command's start to its exit")
     for stage in ("encode", "prefill", "decode"):
         busy = covered(
@@ -71,12 +73,7 @@ def measure_busy(server, scratch, count):
         print(f"{stage} was busy for {busy / seconds:.1%} of that")
 
 
-def busy(scratch, count=40):
-    with serve() as server:
-        measure_busy(server, scratch, count)
-
-
-def memory(scratch, count=500):
+def memory(scratch, count=200):
     (model := scratch / "model").mkdir()
     write_smolvlm(model)
     flags = "--prompt", "?", "--low-detail", "--max-tokens", 1
@@ -84,8 +81,12 @@ def memory(scratch, count=500):
         folder = fill(scratch / f"pictures{size}", map(noise, range(size)))
         _, peak = run_batch(folder, model, *flags, "--topology", "1EPD")
         print(f"{size:,} pictures, with the gateway in the process: {peak:.1f} MB", flush=True)
-    with serve(model, "--topology", "1EPD") as server:
-        for size in (20 * count, 200 * count):
+    with serve_locally(model, "1EPD") as server:
+        for size in (count, 10 * count):
+            folder = fill(scratch / f"heavy{size}", [noise(0) + bytes(250_000)] * size)
+            _, peak = run_batch(folder, *flags, "--url", server.url)
+            print(f"{size:,} files of 250 kB, by --url: {peak:.1f} MB", flush=True)
+        for size in (10_000, 100_000):
             lines = scratch / f"lines{size}"
             lines.write_text("".join(f'{{"custom_id": "{n}"}}\n' for n in range(size)))
             for run in ("first run", "resumed"):
