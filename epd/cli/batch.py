@@ -46,6 +46,7 @@ def batch(
     config_file: options.ConfigFile = None,
     address: options.Address = None,
     dtype: options.Dtype = None,
+    quantization: options.Quantization = None,
     max_model_len: options.MaxModelLen = None,
     tensor_parallel_size: options.TensorParallelSize = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,

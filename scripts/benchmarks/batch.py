@@ -20,19 +20,20 @@ from tests.support.tiny import write_smolvlm
 
 
 def run_batch(source, *flags):
-    """Returns its output, and the peak resident size of its own process in MB."""
-    output = source.with_suffix(".out")
+    """Returns its output, and its own process's peak resident size: half-way, and at the end."""
+    output, peaks = source.with_suffix(".out"), []
     command = [*EPD, "batch", "--input", source, "--output", output, *flags]
     with subprocess.Popen(list(map(str, command))) as process:
         while process.poll() is None:
-            with suppress(OSError, TypeError):  # it has just ended
-                peak = re.search(
-                    r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()
-                )[1]
-            time.sleep(0.02)
+            with suppress(OSError, TypeError):  # it has just begun, or ended
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+                peaks.append((output.stat().st_size, peak))
+            time.sleep(0.05)
     if process.returncode:
         sys.exit(process.returncode)
-    return output, int(peak) * 1024 / 1e6
+    half = next(peak for size, peak in peaks if 2 * size >= peaks[-1][0])
+    return output, f"{peaks[-1][1]:.1f} MB ({half:.1f} half-way)"
 
 
 def fill(folder, pictures):
@@ -80,18 +81,18 @@ def memory(scratch, count=200):
     for size in (count, 10 * count):
         folder = fill(scratch / f"pictures{size}", map(noise, range(size)))
         _, peak = run_batch(folder, model, *flags, "--topology", "1EPD")
-        print(f"{size:,} pictures, with the gateway in the process: {peak:.1f} MB", flush=True)
+        print(f"{size:,} pictures, with the gateway in the process: {peak}", flush=True)
     with serve_locally(model, "1EPD") as server:
         for size in (count, 10 * count):
             folder = fill(scratch / f"heavy{size}", [noise(0) + bytes(250_000)] * size)
             _, peak = run_batch(folder, *flags, "--url", server.url)
-            print(f"{size:,} files of 250 kB, by --url: {peak:.1f} MB", flush=True)
-        for size in (10_000, 100_000):
+            print(f"{size:,} files of 250 kB, by --url: {peak}", flush=True)
+        for size in (5_000, 50_000):
             lines = scratch / f"lines{size}"
             lines.write_text("".join(f'{{"custom_id": "{n}"}}\n' for n in range(size)))
             for run in ("first run", "resumed"):
                 _, peak = run_batch(lines, "--url", server.url)
-                print(f"{size:,} lines without a body, by --url, {run}: {peak:.1f} MB", flush=True)
+                print(f"{size:,} lines without a body, by --url, {run}: {peak}", flush=True)
 
 
 if __name__ == "__main__":

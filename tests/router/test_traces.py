@@ -86,16 +86,18 @@ def test_a_trace_tells_how_its_request_ended(server, monkeypatch):
     assert state("broken") == "failed"
 
 
-def test_links_carry_what_the_workers_pulled(tiny):
+@pytest.mark.slow
+def test_links_carry_what_the_workers_pulled_when_parts_fan_out(tiny):
     with serve_locally(tiny, "2E1P1D") as server:
-        completions = [server.chat(ask(noise(), "?", detail="low"), 2) for _ in range(3)]
+        server.chat(ask(noise(), "?"), 2)
         links = server.http.get("/dashboard/state").json()["links"]
         pulled = {name: w.worker.counts().pulled_bytes["nixl"] for name, w in server.local.items()}
-        encoders = [server.spans(completion, "encode")[0]["worker"] for completion in completions]
+    pixels = pulled["E0"] + pulled["E1"]
+    assert pulled["E0"] != pulled["E1"]  # or the links could be each other's
     assert {(link["source"], link["target"]): link["bytes"] for link in links} == {
         ("gateway", "E0"): pulled["E0"],
         ("gateway", "E1"): pulled["E1"],
-        ("E0", "P0"): pulled["P0"] * encoders.count("E0") // 3,
-        ("E1", "P0"): pulled["P0"] * encoders.count("E1") // 3,
+        ("E0", "P0"): pulled["P0"] * pulled["E0"] // pixels,
+        ("E1", "P0"): pulled["P0"] * pulled["E1"] // pixels,
         ("P0", "D0"): pulled["D0"],
     }

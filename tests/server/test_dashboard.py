@@ -138,13 +138,14 @@ def test_model_output_and_users_text_stay_text(tiny, visit):
         assert page.title() == "epd"
 
 
-def test_a_waterfall_shows_a_recovery_and_its_cache_hit(tiny, visit):
-    with serve_locally(tiny) as server:
+def test_a_waterfall_shows_fan_out_a_recovery_and_its_cache_hit(tiny, visit):
+    with serve_locally(tiny, "2E1P1D") as server:
         decode = server.local["D0"]
         decode.compute.after = 5, decode.die
         page = visit(server, f"#request={server.chat(ask(noise(), '?'), 12).id}")
         expect(rows(page, "interrupted")).to_contain_text("D0 died.")
         expect(rows(page, "prefix_cached")).to_have_count(1)
+        assert set(rows(page, "encode").locator("b").all_text_contents()) == {"E0", "E1"}
         first, again = boxes(rows(page, "prefill").locator(".bar"))
         [mark] = boxes(rows(page, "interrupted").locator(".mark"))
         assert first["x"] < mark["x"] < again["x"]
@@ -213,18 +214,17 @@ def test_with_a_key_everything_works_by_keyboard(tiny, visit):
         expect(page.locator("#trace-id")).to_have_text(older)
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_it_fits_a_phone_in_either_scheme(server, visit, scheme):
+def test_it_fits_a_phone_in_light_and_dark(server, visit):
     def brightness(style):
         colour = page.evaluate(f"getComputedStyle(document.body).{style}")
         return sum(map(int, re.findall(r"\d+", colour))) / 3
 
-    name = server.chat(ask(noise(), "?"), request_id=scheme + "x" * 120).id
-    phone = {"viewport": {"width": 340, "height": 700}, "color_scheme": scheme}
+    name = server.chat(ask(noise(), "?"), request_id="x" * 128).id
+    phone = {"viewport": {"width": 340, "height": 700}, "color_scheme": "dark"}
     page = visit(server, f"#request={name}", **phone)
     page.get_by_text("as a table").click()
     assert page.evaluate("document.documentElement.scrollWidth") == 340
     assert min(box["width"] for box in boxes(page.locator(".track"))) > 280
-    for dark in (scheme == "dark", scheme != "dark"):
-        assert (brightness("color") - brightness("backgroundColor")) * (1 if dark else -1) > 180
-        page.get_by_role("button", name="Dark").click()
+    assert brightness("color") - brightness("backgroundColor") > 180
+    page.get_by_role("button", name="Dark").click()
+    assert brightness("backgroundColor") - brightness("color") > 180
