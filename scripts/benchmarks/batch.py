@@ -51,7 +51,7 @@ def covered(intervals):
     return total
 
 
-def busy(scratch, count=40):
+def busy(scratch, count=24):
     """With few in flight, so that most photographs are read while others are being encoded."""
     names = "chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg"
     crops = (photo(names[n % 4], (n // 4, 0, 400, 300)) for n in range(count))

@@ -42,8 +42,8 @@ def test_spans_line_up_though_the_workers_clocks_differ(tiny):
         server.post("/cluster/scale", topology="1E1P1D").raise_for_status()
         trace = trace_of(server, server.chat(ask(noise(), "?", detail="low"), 4).id)
     spans = {span["name"]: span for span in trace["spans"]}
-    assert 0 < spans["encode"]["start_ms"] < spans["prefill"]["start_ms"]
-    assert spans["prefill"]["start_ms"] < trace["first_token_ms"]
+    assert 0 < spans["encode"]["start_ms"] < spans["prefill"]["end_ms"]
+    assert 0 < spans["prefill"]["start_ms"] < trace["first_token_ms"]
     assert spans["prefill"]["start_ms"] < spans["decode"]["start_ms"] < trace["duration_ms"]
 
 

@@ -7,6 +7,7 @@ from tests.support.pictures import ask, noise
 
 def test_a_trace_shows_each_stage_and_pull_in_order(server):
     spans = server.spans(server.chat(ask(noise(), "?", detail="low")))
+    spans.sort(key=lambda span: span["end_ms"])  # prefill may start on the text before the rest
     assert [(span["name"], span["worker"], span.get("transport")) for span in spans] == [
         ("preprocess", "gateway", None),
         ("preprocess", "gateway", None),

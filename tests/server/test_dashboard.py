@@ -187,15 +187,16 @@ def test_with_a_key_everything_works_by_keyboard(tiny, visit):
         older = server.chat(ask("?"), 1).id
         assert httpx.get(f"{server.url}/dashboard/state", verify=False).status_code == 401
         page = visit(server)
+        picture = {"name": "a.png", "mimeType": "image/png", "buffer": noise()}
+        page.on("filechooser", lambda chooser: chooser.set_files(picture))  # it takes effect late
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type("wrong ☃\n")
         expect(page.locator("#login-error")).to_have_text("That key is wrong.")
         page.keyboard.type("sesame\n")
         expect(page.get_by_role("status")).to_have_text("live")
         tab_to("#choose")
-        with page.expect_file_chooser() as chooser:
-            page.keyboard.press("Enter")
-        chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": noise()})
+        page.keyboard.press("Enter")
+        expect(page.locator("#file-name")).to_have_text("a.png")
         tab_to("#question")
         page.keyboard.type("What?\n")
         expect(rows(page, "decode")).to_have_count(1)
