@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from epd.cli.batch import batch
 from epd.cli.run import run
 from epd.cli.scale import scale
 from epd.cli.serve import serve
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, run, status, scale):
+for command in (serve, run, batch, status, scale):
     app.command()(command)
 
 
