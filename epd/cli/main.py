@@ -5,7 +5,9 @@ import sys
 
 import typer
 
+from epd.cli.batch import batch
 from epd.cli.bench import bench
+from epd.cli.plan import plan
 from epd.cli.run import run
 from epd.cli.scale import scale
 from epd.cli.serve import serve
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, run, status, scale, bench):
+for command in (serve, run, batch, status, scale, bench, plan):
     app.command()(command)
 
 
