@@ -37,6 +37,10 @@ class WorkerError(EpdError):
     """A worker failed while it computed the request."""
 
 
+class OutOfMemory(WorkerError):
+    """The GPU had no room for the request's activations. The worker goes on."""
+
+
 class Interrupted(EpdError):
     """An attempt ended through no fault of the request, which can resume through prefill."""
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from epd.models.hub import open_model
-from tests.support import real
+from tests.support import gpu, real  # noqa: F401 - gpu must come before anything imports Triton
 from tests.support.local import serve_locally
 from tests.support.oracle import Oracle
 from tests.support.tiny import QWENS, WRITERS

@@ -13,7 +13,7 @@ from tests.support.process import ROOT
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("epd.stages.assembly, epd.stages.worker", ["ray", "nixl", "fastapi", "PIL"]),
+        ("epd.stages.assembly, epd.stages.worker", ["ray", "nixl", "fastapi", "PIL", "triton"]),
         ("epd.server.app, epd.cluster.deployment", ["torch"]),
         ("epd.cli.main", ["torch", "ray", "fastapi", "numpy"]),
     ],
@@ -39,7 +39,7 @@ def test_every_import_is_declared():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     providers = packages_distributions()
-    foreign = imported - sys.stdlib_module_names - {"epd"}
+    foreign = imported - sys.stdlib_module_names - {"epd", "triton"}  # torch pins its own Triton
     assert {
         name for name in foreign if not declared & set(map(canonical, providers[name]))
     } == set()

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from epd.kernels.device import upload
 from epd.params.prompt import BLOCK_SIZE
 
 
@@ -27,20 +29,57 @@ class Segment:
 class PagedBatch:
     """The segments of a step, whose tokens lie one after another in the rows of its tensors."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        device: torch.device,
+        buffers: tuple[Tensor, Tensor, Tensor] | None = None,
+    ) -> None:
+        """`buffers` are the three tensors below, if the caller keeps them filled itself."""
         self.segments = segments
-        tables = np.zeros((len(segments), max(len(s.blocks) for s in segments)), np.int64)
-        for table, segment in zip(tables, segments, strict=True):
-            table[: len(segment.blocks)] = segment.blocks
-        lengths = [segment.length for segment in segments]
-        indices = np.concatenate([np.arange(s.start, s.end, dtype=np.int64) for s in segments])
-        owners = np.repeat(np.arange(len(segments), dtype=np.int64), lengths)
+        self._device = device
+        self._tiles: dict[int, Tensor] = {}
+        tables, owners, indices = buffers or (upload(each, device) for each in _layout(segments))
+        self.tables = tables  # [segment, block]
+        self.owners = owners  # [row]: its segment
+        self.indices = indices  # [row]: its place in its sequence
 
-        self.tables = torch.from_numpy(tables).to(device)  # [segment, block]
-        self.owners = torch.from_numpy(owners).to(device)  # [row]: its segment
-        self.indices = torch.from_numpy(indices).to(device)  # [row]: its place in its sequence
+    @cached_property
+    def singles(self) -> int:
+        """How many segments of one token lead the batch. The scheduler puts decoding first."""
+        longer = (number for number, s in enumerate(self.segments) if s.length > 1)
+        return next(longer, len(self.segments))
+
+    def tiles(self, size: int) -> Tensor:
+        """The segments after `singles` in pieces of up to `size` rows: [tile, (first row, count)].
+
+        Those with the longest context come first, so that a GPU does not end on them.
+        """
+        if size not in self._tiles:
+            tiles, row = [], self.singles
+            for s in self.segments[self.singles :]:
+                cuts = range(0, s.length, size)
+                tiles += [(s.start + at, row + at, min(size, s.length - at)) for at in cuts]
+                row += s.length
+            ordered = [tile[1:] for tile in sorted(tiles, reverse=True)]
+            self._tiles[size] = upload(ordered, self._device)
+        return self._tiles[size]
 
     @cached_property
     def slots(self) -> tuple[Tensor, Tensor]:
         """The block, and the place in it, that takes each row's key and value."""
         return self.tables[self.owners, self.indices // BLOCK_SIZE], self.indices % BLOCK_SIZE
+
+
+def tables_of(segments: Sequence[Segment]) -> NDArray[np.int64]:
+    tables = np.zeros((len(segments), max(len(s.blocks) for s in segments)), np.int64)
+    for table, segment in zip(tables, segments, strict=True):
+        table[: len(segment.blocks)] = segment.blocks
+    return tables
+
+
+def _layout(segments: Sequence[Segment]) -> tuple[NDArray[np.int64], ...]:
+    lengths = [segment.length for segment in segments]
+    owners = np.repeat(np.arange(len(segments), dtype=np.int64), lengths)
+    indices = np.concatenate([np.arange(s.start, s.end, dtype=np.int64) for s in segments])
+    return tables_of(segments), owners, indices

@@ -56,6 +56,7 @@ class Kernels:
     """Weights, KV and embeddings are stored in `dtype`; what flows between calls is `compute`."""
 
     name = "torch"
+    replayable = False  # whether attention learns its contexts from tensors alone, as a graph must
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -142,6 +143,20 @@ class Kernels:
             for query, table, segment in zip(queries, batch.tables, batch.segments, strict=True)
         ]
         return torch.cat(outputs).flatten(1)
+
+    def normed_attention(
+        self,
+        qkv: Tensor,
+        gains: Tensor,
+        eps: float,
+        rotation: Rotation,
+        kv: Tensor,
+        batch: PagedBatch,
+    ) -> Tensor:
+        """`paged_attention` after an RMS norm of each query and key head: [head, head_dim]."""
+        heads = qkv.view(len(qkv), -1, gains.shape[1])[:, : len(gains)]
+        torch.mul(F.rms_norm(heads, gains.shape[1:], eps=eps), gains, out=heads)
+        return self.paged_attention(qkv, rotation, kv, batch)
 
 
 def with_residual(project: Callable[[Tensor], Tensor]) -> Linear:

@@ -38,7 +38,7 @@ def decoder_kernels(device: torch.device, dtype: torch.dtype, int8: bool = False
             logger.warning("Taking the slower torch path: %s", error)
     elif int8:
         raise ConfigError("int8 runs only on CPUs. Leave out --quantization, or set num_gpus to 0.")
-    return torch_kernels(device, dtype)
+    return (gpu_kernels if device.type == "cuda" else torch_kernels)(device, dtype)
 
 
 def torch_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -46,3 +46,15 @@ def torch_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         in_hardware = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16())
         return (OneDnnKernels if in_hardware else FbgemmKernels)(device, dtype)
     return Kernels(device, dtype)
+
+
+def gpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from epd.kernels.cuda.ops import TritonKernels
+
+        kernels = TritonKernels(device, dtype)
+        kernels.vision_attention(kernels.place(torch.ones(1, 3 * 64)), 1, [1], None)
+    except Exception as error:  # it may lack a C compiler, Python's headers or support for this GPU
+        logger.warning("Taking the slower torch path, since Triton does not work: %r", error)
+        return Kernels(device, dtype)
+    return kernels

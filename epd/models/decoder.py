@@ -98,10 +98,11 @@ class Decoder:
     ) -> Tensor:
         kernels, eps = self.kernels, self.config.norm_eps
         qkv = layer.qkv(kernels.rms_norm(x, layer.attention_norm, eps))
-        if (gains := layer.head_gains) is not None:
-            heads = qkv.view(len(qkv), -1, gains.shape[1])[:, : len(gains)]
-            torch.mul(F.rms_norm(heads, gains.shape[1:], eps=eps), gains, out=heads)
-        x = self._add(x, layer.out, kernels.paged_attention(qkv, rotation, kv, batch))
+        if layer.head_gains is None:
+            attended = kernels.paged_attention(qkv, rotation, kv, batch)
+        else:
+            attended = kernels.normed_attention(qkv, layer.head_gains, eps, rotation, kv, batch)
+        x = self._add(x, layer.out, attended)
         return self._add(x, layer.down, layer.gated(kernels.rms_norm(x, layer.mlp_norm, eps)))
 
     def _add(self, x: Tensor, project: Linear, inputs: Tensor) -> Tensor:

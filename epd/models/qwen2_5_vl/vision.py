@@ -1,6 +1,7 @@
 """Qwen2.5-VL's tower: most layers attend only within square windows."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.reference import Linear
@@ -33,9 +34,14 @@ class WindowTower(Tower):
         inner = self.config["intermediate_size"]
         gate, gate_bias = weights.affine("gate_proj", inner, self.width)
         up, up_bias = weights.affine("up_proj", inner, self.width)
+        down, down_bias = weights.affine("down_proj", self.width, inner)
+        # The published width is 3,420, and a GPU's fast products need rows of whole 16 bytes.
+        zeros = 0, -inner % 8
+        gate, up = (F.pad(weight, (0, 0, *zeros)) for weight in (gate, up))
+        bias = torch.cat([F.pad(gate_bias, zeros), F.pad(up_bias, zeros)])
         return (
-            self.kernels.gated_linear(gate, up, torch.cat([gate_bias, up_bias])),
-            self.kernels.linear(*weights.affine("down_proj", self.width, inner)),
+            self.kernels.gated_linear(gate, up, bias),
+            self.kernels.linear(F.pad(down, zeros), down_bias),
         )
 
     def _windows(self, shapes: list[Shape]) -> list[Tensor]:
