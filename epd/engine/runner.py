@@ -8,8 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from epd.engine.replay import Graphs, Replays
 from epd.errors import WorkerLost
 from epd.kernels.batch import PagedBatch, Segment
+from epd.kernels.device import upload
 from epd.models.decoder import Decoder, MediaRows
 from epd.models.decoder_config import kv_heads_of
 from epd.models.ranks import Topic
@@ -26,42 +28,55 @@ class StepInput:
     logit_rows: Sequence[int]  # the rows whose next token is wanted
     positions: NDArray[np.int64] | None = None  # [row, 3]; by default each token's index
     copies: Sequence[tuple[int, int]] = ()  # of blocks, from and to, before all else
+    # Rows whose token the host has not seen yet, each with its place among the last step's.
+    carried: Sequence[tuple[int, int]] = ()
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, blocks: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int, graphs: Graphs | None = None) -> None:
+        """With `graphs` the pool has one more block, for their padding."""
         config, kernels, ranks = decoder.config, decoder.kernels, decoder.ranks
         self.decoder = decoder
+        self.blocks = blocks
         self._device = kernels.device
         self._ranks = ranks
         heads = len(kv_heads_of(config.kv_heads, ranks.rank, ranks.size))
         # Block-major, so that a block moves in one read. Left unwritten, it costs no host memory.
-        shape = blocks, heads, config.layers, 2, BLOCK_SIZE, config.head_dim
+        shape = blocks + bool(graphs), heads, config.layers, 2, BLOCK_SIZE, config.head_dim
         self.kv = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
         self._layers = list(self.kv.unbind(2))
+        self._replays = Replays(decoder, self._layers, blocks, graphs) if graphs else None
 
-    def forward(self, step: StepInput, embeddings: Tensor | None) -> Tensor:
-        """The logits of `logit_rows`. `embeddings` has a row for each of `media_rows`.
+    def forward(
+        self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None = None
+    ) -> Tensor:
+        """The logits of `logit_rows`, until the next call. On a GPU this only queues the work.
 
+        `embeddings` has a row for each of `media_rows`, and `sampled` the last step's tokens.
         Every rank must call this. `lead` and `follow` see to that.
         """
         for source, target in step.copies:
             self.kv[target] = self.kv[source]
+        token_ids, rows = self._token_ids(step, sampled), len(step.token_ids)
+        replays = self._replays
+        if replays and embeddings is None and len(step.segments) == rows <= replays.most:
+            return self._pick(replays(step.segments, token_ids, step.positions), step.logit_rows)
         batch = PagedBatch(step.segments, self._device)
         positions = batch.indices[:, None]
         if step.positions is not None:
-            positions = torch.from_numpy(step.positions).to(self._device)
+            positions = upload(step.positions, self._device)
         media = None
         if embeddings is not None:
-            media = MediaRows(self._indices(step.media_rows), self._ranks.broadcast(embeddings))
-        x = self.decoder(self._indices(step.token_ids), media, positions, self._layers, batch)
-        return self.decoder.logits(x[self._indices(step.logit_rows)])
+            media_rows = upload(step.media_rows, self._device)
+            media = MediaRows(media_rows, self._ranks.broadcast(embeddings))
+        x = self.decoder(token_ids, media, positions, self._layers, batch)
+        return self.decoder.logits(self._pick(x, step.logit_rows))
 
-    def lead(self, step: StepInput, embeddings: Tensor | None) -> Tensor:
+    def lead(self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None) -> Tensor:
         """`forward`, for rank 0."""
         self._tell((step, torch.get_num_threads()))
         try:
-            return self.forward(step, embeddings)
+            return self.forward(step, embeddings, sampled)
         except Exception as error:
             if self._ranks.size == 1:
                 raise
@@ -86,5 +101,14 @@ class Runner:
         for rank in range(1, self._ranks.size):
             self._ranks.send(rank, Topic.STEP, message)
 
-    def _indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+    def _token_ids(self, step: StepInput, sampled: Tensor | None) -> Tensor:
+        token_ids = upload(step.token_ids, self._device)
+        if not step.carried:
+            return token_ids
+        if sampled is not None:  # on rank 0
+            rows, places = upload(step.carried, self._device).unbind(1)
+            token_ids[rows] = sampled[places]
+        return self._ranks.broadcast(token_ids)
+
+    def _pick(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        return x if list(rows) == list(range(len(x))) else x[upload(rows, self._device)]

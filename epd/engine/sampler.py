@@ -1,46 +1,66 @@
-"""Choose each row's next token."""
+"""Choose each row's next token, on the device and without waiting for it."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
 
 from epd.engine.scores import Draw, adjust
+from epd.kernels.device import Download, upload
 from epd.params.sampling import Logprobs
 
 _COLDEST = 1e-5  # below this, dividing by the temperature could overflow; it is greedy in effect
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Logprobs | None]]:
+class Picks:
     """A draw depends on the scores, the seed, the choice and the position, and on no state.
 
     So a request gives the same tokens alone or in a batch, on any worker, and when resumed.
-    `logits` is overwritten.
     """
-    reported = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
-    logprobs = logits[reported].log_softmax(dim=-1) if reported else None
+
+    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        """`logits` is overwritten."""
+        device = logits.device
+        asked = (draw.sampling.logprobs for draw in draws)
+        self._counts = {row: count for row, count in enumerate(asked) if count is not None}
+        reported = upload(list(self._counts), device) if self._counts else None
+        logprobs = None if reported is None else logits[reported].log_softmax(dim=-1)
+        self.tokens = _choose(logits, draws)  # on the device
+        report: list[Tensor] = []
+        if logprobs is not None:
+            logprobs.nan_to_num_(_LOWEST_LOGPROB, neginf=_LOWEST_LOGPROB)
+            chosen = logprobs.gather(1, self.tokens[reported][:, None])[:, 0]
+            report = [chosen, *logprobs.topk(max(self._counts.values()))]
+        self._download = Download(device, self.tokens, *report)
+        self._picks: list[tuple[int, Logprobs | None]] | None = None
+
+    def wait(self) -> list[tuple[int, Logprobs | None]]:
+        """The first call is a step's one synchronisation."""
+        if self._picks is None:
+            tokens, *report = self._download.wait()
+            reports = {
+                row: Logprobs(chosen, tuple(zip(ids, values, strict=True))[: self._counts[row]])
+                for row, chosen, values, ids in zip(self._counts, *report, strict=True)
+            }
+            self._picks = [(token, reports.get(row)) for row, token in enumerate(tokens)]
+        return self._picks
+
+
+def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     adjust(logits, draws)
     tokens = logits.max(dim=-1).indices
-    if rows := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
-        tokens[rows] = _sample_randomly(logits[rows], [draws[row] for row in rows])
-    reports: dict[int, Logprobs] = {}
-    if logprobs is not None:
-        counts = [draws[row].sampling.logprobs or 0 for row in reported]
-        reports = dict(zip(reported, _report(logprobs, tokens[reported], counts), strict=True))
-    return [(token, reports.get(row)) for row, token in enumerate(tokens.tolist())]
+    if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
+        rows = upload(warm, logits.device)
+        tokens[rows] = _sample_randomly(logits[rows], [draws[row] for row in warm])
+    return tokens
 
 
-def _report(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Logprobs]:
-    logprobs = logprobs.nan_to_num_(_LOWEST_LOGPROB, neginf=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-    values, ids = (each.tolist() for each in logprobs.topk(max(counts)))
-    return [
-        Logprobs(chosen[row], tuple(zip(ids[row], values[row], strict=True))[:count])
-        for row, count in enumerate(counts)
-    ]
+def _column(values: Sequence[float], beside: Tensor) -> Tensor:
+    return upload(values, beside.device, np.float32)[:, None]
 
 
 def _cut_tail(scores: Tensor, draws: Sequence[Draw]) -> None:
@@ -50,26 +70,39 @@ def _cut_tail(scores: Tensor, draws: Sequence[Draw]) -> None:
     if not any(ks) and not any(draw.sampling.min_p for draw in draws):
         return
     best = scores.topk(max(*ks, 1)).values
-    gaps = [[math.log(d.sampling.min_p) if d.sampling.min_p else -math.inf] for d in draws]
-    k = torch.tensor(ks, device=scores.device)[:, None]
+    gaps = [math.log(d.sampling.min_p) if d.sampling.min_p else -math.inf for d in draws]
+    k = upload(ks, scores.device)[:, None]
     kth = best.gather(1, (k - 1).clamp(min=0)).masked_fill_(k == 0, -torch.inf)
-    lowest = torch.maximum(kth, best[:, :1] + scores.new_tensor(gaps))
+    lowest = torch.maximum(kth, best[:, :1] + _column(gaps, scores))
     scores.masked_fill_(scores < lowest, -torch.inf)
 
 
 def _sample_randomly(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """The largest of the scores plus Gumbel noise is a draw from their softmax."""
-    scores = logits / logits.new_tensor([[draw.sampling.temperature] for draw in draws])
+    scores = logits / _column([draw.sampling.temperature for draw in draws], logits)
     _cut_tail(scores, draws)
     noisy = scores + _gumbel_noise(draws, logits.shape[1], logits.device)
-    tokens = noisy.max(dim=-1, keepdim=True).indices
     if all(draw.sampling.top_p == 1 for draw in draws):
-        return tokens[:, 0]
+        return noisy.max(dim=-1).indices
+    top_p = _column([draw.sampling.top_p for draw in draws], logits)
+    return (nucleus_by_striking if logits.is_cpu else nucleus_by_sorting)(scores, noisy, top_p)
 
-    # A winner outside the nucleus is struck out with all that are no likelier, until one is inside.
-    # That takes a few passes, where sorting the vocabulary would take far longer.
+
+def nucleus_by_sorting(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
+    """The best of `noisy` among the tokens that have less than `top_p` of likelier ones."""
+    ordered = scores.sort(dim=-1, descending=True).values
+    last = (ordered.softmax(dim=-1).cumsum(dim=-1)[:, :-1] < top_p).sum(dim=-1, keepdim=True)
+    outside = (scores < ordered.gather(1, last)) & (top_p < 1)
+    return noisy.masked_fill_(outside, -torch.inf).max(dim=-1).indices
+
+
+def nucleus_by_striking(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
+    """The same: a winner outside is struck out with all that are no likelier, until one is inside.
+
+    On a CPU those few passes take far less than a sort. A GPU would have to be waited for in each.
+    """
+    tokens = noisy.max(dim=-1, keepdim=True).indices
     probabilities = scores.softmax(dim=-1)
-    top_p = logits.new_tensor([[draw.sampling.top_p] for draw in draws])
     while True:
         likelier = scores > scores.gather(1, tokens)
         mass = (probabilities * likelier).sum(dim=-1, keepdim=True)
@@ -83,7 +116,7 @@ def _gumbel_noise(draws: Sequence[Draw], vocabulary: int, device: torch.device) 
     """Hash (seed, choice, position, token) in 32-bit integers, alike on every device."""
     names = (f"{draw.sampling.seed} {draw.choice} {len(draw.output)}" for draw in draws)
     digests = b"".join(blake3(name.encode()).digest(8) for name in names)
-    keys = torch.frombuffer(bytearray(digests), dtype=torch.int32).view(-1, 2, 1).to(device)
+    keys = upload(np.frombuffer(bytearray(digests), np.int32), device, np.int32).view(-1, 2, 1)
     bits = torch.arange(vocabulary, dtype=torch.int32, device=device) + keys[:, 0]
     for multiplier in (0x7FEB352D, 0x2C1B3C6D, 0x297A2D39):
         bits.mul_(multiplier)

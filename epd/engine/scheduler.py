@@ -81,6 +81,10 @@ class Scheduler:
             admitted.append(sequence)
         return admitted
 
+    def must_preempt(self) -> bool:
+        """Whether `schedule` would. That frees nothing while the victim has a chunk in flight."""
+        return sum(s.runnable and s.lacks_a_block for s in self._admitted) > self.pool.available
+
     def schedule(self) -> Step:
         """Every decoding sequence gets its token; prompts share what is left of the budget."""
         step = Step()
@@ -101,14 +105,22 @@ class Scheduler:
     def finish(self, chunk: Chunk, computed: bool = True) -> None:
         """Call this once for every scheduled chunk."""
         if computed and chunk.sequence.runnable:
-            self.mark_computed(chunk.sequence, chunk.end)
-        self.pool.release(chunk.blocks + ([] if chunk.original is None else [chunk.original]))
+            self._publish(chunk.sequence, chunk.start, chunk.end)
+        self.pool.release(chunk.blocks)
+        if chunk.original is not None and chunk.sequence.runnable and not computed:
+            chunk.sequence.blocks.insert(-1, chunk.original)  # it may not have been copied yet
+            chunk.sequence.borrowed_tail = True
+        elif chunk.original is not None:
+            self.pool.release([chunk.original])
 
     def mark_computed(self, sequence: Sequence, tokens: int) -> None:
-        first = sequence.computed // BLOCK_SIZE
-        for index, key in enumerate(sequence.keys(first, tokens // BLOCK_SIZE), first):
+        self._publish(sequence, sequence.computed, tokens)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        first = start // BLOCK_SIZE
+        for index, key in enumerate(sequence.keys(first, end // BLOCK_SIZE), first):
             self.pool.publish(sequence.blocks[index], key)
-        sequence.computed = tokens
+        sequence.computed = max(sequence.computed, end)
 
     def _chunk(self, sequence: Sequence, length: int) -> Chunk:
         original = None
@@ -121,8 +133,7 @@ class Scheduler:
         )
 
     def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> None:
-        wanted = blocks_for(len(sequence.tokens)) + sequence.borrowed_tail
-        while sequence.runnable and len(sequence.blocks) < wanted:
+        while sequence.runnable and sequence.lacks_a_block:
             if self.pool.available:
                 sequence.blocks += self.pool.allocate(1)
             else:

@@ -1,5 +1,6 @@
 """From the model's logits to the scores that a token is drawn from, for a whole batch."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epd.kernels.device import upload
 from epd.params.sampling import Sampling
 
 
@@ -25,12 +27,11 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> None:
     if guided := [row for row, draw in rows if draw.allowed]:
         bits = np.stack([np.frombuffer(draws[row].allowed or b"", np.uint8) for row in guided])
         allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
-        barred = torch.from_numpy(allowed == 0).to(logits.device)
-        logits[guided] = logits[guided].masked_fill_(barred, -torch.inf)
+        barred, own = upload(allowed == 0, logits.device, np.bool_), upload(guided, logits.device)
+        logits[own] = logits[own].masked_fill_(barred, -torch.inf)
     if cells := _cells(logits, ((row, draw.sampling.logit_bias) for row, draw in rows)):
-        logits[cells] += logits.new_tensor(
-            [b for d in draws for b in d.sampling.logit_bias.values()]
-        )
+        biases = [bias for draw in draws for bias in draw.sampling.logit_bias.values()]
+        logits[cells] += upload(biases, logits.device, np.float32)
     early = [(r, d.sampling.end_tokens) for r, d in rows if len(d.output) < d.sampling.min_tokens]
     if cells := _cells(logits, early):
         logits[cells] -= 1e20  # finite, so that a grammar that allows nothing else can end
@@ -39,7 +40,8 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> None:
 
 def _penalise(logits: Tensor, draws: Sequence[Draw]) -> None:
     def setting(name: str, rows: Tensor) -> Tensor:
-        return logits.new_tensor([getattr(draw.sampling, name) for draw in draws])[rows]
+        values = [getattr(draw.sampling, name) for draw in draws]
+        return upload(values, logits.device, np.float32)[rows]
 
     rows = list(enumerate(draws))
     seen = [(r, {*d.prompt, *d.output}) for r, d in rows if d.sampling.repetition_penalty != 1]
@@ -47,13 +49,12 @@ def _penalise(logits: Tensor, draws: Sequence[Draw]) -> None:
         scores, penalty = logits[cells], setting("repetition_penalty", cells[0])
         logits[cells] = torch.where(scores > 0, scores / penalty, scores * penalty)
     counted = [
-        (row, draw.output)
+        (row, Counter(draw.output))
         for row, draw in rows
         if draw.sampling.presence_penalty or draw.sampling.frequency_penalty
     ]
     if cells := _cells(logits, counted):
-        flat, counts = (cells[0] * logits.shape[1] + cells[1]).unique(return_counts=True)
-        cells = flat // logits.shape[1], flat % logits.shape[1]
+        counts = upload([n for _, tokens in counted for n in tokens.values()], logits.device)
         logits[cells] -= setting("frequency_penalty", cells[0]) * counts
         logits[cells] -= setting("presence_penalty", cells[0])
 
@@ -66,4 +67,4 @@ def _cells(
         return None
     rows = np.repeat([row for row, _ in pairs], [len(tokens) for _, tokens in pairs])
     columns = np.concatenate([tokens for _, tokens in pairs])
-    return torch.from_numpy(rows).to(logits.device), torch.from_numpy(columns).to(logits.device)
+    return upload(rows, logits.device), upload(columns, logits.device)

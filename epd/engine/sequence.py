@@ -11,6 +11,8 @@ from epd.engine.grammar import Guide
 from epd.params.prompt import BLOCK_SIZE, Prompt
 from epd.params.sampling import Sampling
 
+AWAITED = -1  # stands last in `tokens` for one that is still on the device
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
@@ -29,7 +31,7 @@ class Sequence:
     position_delta: int = 0
     blocks: list[int] = field(default_factory=list)
     borrowed_tail: bool = False  # its last block is another choice's, to copy before writing
-    computed: int = 0  # leading tokens whose KV is in `blocks`
+    computed: int = 0  # leading tokens whose KV is in `blocks`, or will be before the next step
     cached: int = 0  # of those, the ones that came from the prefix cache
     runnable: bool = False  # false while it waits for tensors from another stage
     horizon: int | None = None  # the first token whose embedding has not come yet
@@ -49,6 +51,11 @@ class Sequence:
     def computable(self) -> int:
         """Of the pending tokens."""
         return self.pending if self.horizon is None else max(self.horizon - self.computed, 0)
+
+    @property
+    def lacks_a_block(self) -> bool:
+        """For its next step."""
+        return len(self.blocks) < blocks_for(len(self.tokens)) + self.borrowed_tail
 
     @property
     def blocks_wanted(self) -> int:

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epd.errors import EpdError, WorkerError
+from epd.errors import EpdError, OutOfMemory, WorkerError
+from epd.kernels.device import finish, guarded
 from epd.models.family import PartPixels, VisionTower
 from epd.models.recipe import Box
 from epd.params.handles import Handle, Reach
@@ -212,8 +213,11 @@ class EncodeStage:
 
     def _encode(self, batch: dict[Entry, _Landed]) -> Sequence[Tensor]:
         device = self._cache.table.device
-        parts = [PartPixels(torch.from_numpy(p.pixels).to(device), p.keep) for p in batch.values()]
-        outputs = self._tower(parts)
+        with guarded(device):
+            outputs = self._tower(
+                [PartPixels(torch.from_numpy(p.pixels).to(device), p.keep) for p in batch.values()]
+            )
+            finish(device)  # here, where the worker's lock is not held
         for entry, output in zip(batch, outputs, strict=True):
             if len(output) != entry.tokens:
                 raise WorkerError(f"A part gave {len(output)} tokens; {entry.tokens} were planned.")
@@ -227,6 +231,11 @@ class EncodeStage:
         self._let_go(batch)
 
     def _fail(self, batch: dict[Entry, _Landed], error: EpdError) -> None:
+        if isinstance(error, OutOfMemory):  # the largest part fails, and the others go again
+            largest = max(batch, key=lambda entry: entry.tokens)
+            spared = {e: batch.pop(e) for e in list(batch) if e is not largest and e.holders > 1}
+            self._queue = spared | self._queue
+            self._cache.release(spared)
         for entry in batch:
             self._cache.fail(entry, error)
         self._let_go(batch)

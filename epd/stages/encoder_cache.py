@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from epd.errors import EpdError, RequestError
+from epd.kernels.device import finish, upload
 from epd.params.handles import Extent
 from epd.params.prompt import PartKey
 from epd.stages.messages import Origin
@@ -104,7 +105,8 @@ class EncoderCache:
                 self._drop(entry)
 
     def write(self, entry: Entry, embeddings: Tensor) -> None:
-        self.table[entry.rows()] = embeddings.to(self.table.dtype)
+        self.table[upload(entry.rows(), self.table.device)] = embeddings.to(self.table.dtype)
+        finish(self.table.device)  # a peer's read does not wait for this stream
         entry.ready = True
 
     def fail(self, entry: Entry, error: EpdError) -> None:

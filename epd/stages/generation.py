@@ -8,10 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from epd.engine.engine import Batch, Engine, Sampled
+from epd.engine.engine import Engine, Flight
 from epd.engine.grammar import Guide
-from epd.engine.sequence import Sequence
-from epd.errors import EpdError, HandoverError, Preempted, RequestError
+from epd.engine.scheduler import Chunk
+from epd.engine.sequence import AWAITED, Sequence
+from epd.errors import EpdError, HandoverError, OutOfMemory, Preempted, RequestError
 from epd.params.handover import DisaggregatedParams
 from epd.params.prompt import BLOCK_SIZE
 from epd.params.sampling import Logprobs
@@ -39,6 +40,7 @@ class Generation:
         self._scheduler = engine.scheduler
         self._emit = emit
         self._requests: dict[str, _Request] = {}
+        self._flight: Flight | None = None  # launched, and its tokens not taken yet
 
     @property
     def requests(self) -> Collection[str]:
@@ -114,19 +116,20 @@ class Generation:
             for sequence in request.sequences:
                 self._scheduler.remove(sequence)
 
-    def next_work(self) -> Work[Sampled] | None:
+    def next_work(self) -> Work[Flight | None] | None:
+        """An engine that runs ahead launches a step, and then takes the tokens of the last."""
+        flight = self._flight
+        if chunks := [] if flight and self._scheduler.must_preempt() else self._schedule():
+            launch = partial(self._engine.launch, self._engine.plan(chunks, flight))
+            return Work(launch, self._commit, partial(self._fail, chunks))
+        return Work(partial(_wait, flight), self._commit, self._fail_flight) if flight else None
+
+    def _schedule(self) -> list[Chunk]:
         step = self._scheduler.schedule()
         for sequence in step.preempted:
             self._emit(Failed(sequence.id, Preempted("The KV pool was full.")))
-        if not step.chunks:
-            return None
         self._count([chunk.sequence for chunk in step.chunks])
-        batch = self._engine.plan(step.chunks)
-        return Work(
-            partial(self._engine.run, batch),
-            partial(self._commit, batch),
-            partial(self._fail, batch),
-        )
+        return step.chunks
 
     def _count(self, sequences: list[Sequence]) -> None:
         phases = set()
@@ -149,11 +152,30 @@ class Generation:
             self._emit(Timed(request_id, request.phase, request.start, time.time()))
         request.phase = request.start = None
 
-    def _commit(self, batch: Batch, sampled: Sampled) -> None:
-        for chunk in batch.chunks:
+    def _commit(self, launched: Flight | None) -> None:
+        ended = launched
+        if self._engine.runs_ahead:
+            ended, self._flight = self._flight, launched
+        if ended:
+            self._land(ended)
+        for chunk in self._flight.chunks if self._flight else ():
+            self._look_past(chunk)
+
+    def _look_past(self, chunk: Chunk) -> None:
+        """Let the next step be planned as if this one had ended.
+
+        If its token turns out to end the answer, one row of the next step is wasted.
+        """
+        if (sequence := chunk.sequence).runnable:
+            sequence.computed = chunk.end
+            decoding = chunk.samples and self._requests[sequence.id].phase == "decode"
+            if decoding and sequence.generated + 1 < sequence.sampling.max_tokens:
+                sequence.tokens.append(AWAITED)
+
+    def _land(self, flight: Flight) -> None:
+        for chunk in flight.chunks:
             self._scheduler.finish(chunk)
-        sequences = [chunk.sequence for chunk in batch.chunks if chunk.samples]
-        for sequence, picks in zip(sequences, sampled, strict=True):
+        for sequence, picks in flight.wait().items():  # it has ended, so this returns at once
             if not sequence.runnable:  # released while the step ran
                 continue
             if isinstance(picks, EpdError):
@@ -162,6 +184,8 @@ class Generation:
                 self._take(sequence, picks)
 
     def _take(self, sequence: Sequence, picks: list[tuple[int, Logprobs | None]]) -> None:
+        if sequence.tokens[-1] == AWAITED:
+            sequence.tokens.pop()
         request, count = self._requests[sequence.id], sequence.generated + 1
         tokens = [
             Token(sequence.id, choice, token, sequence.sampling.finish(token, count), logprobs)
@@ -177,7 +201,20 @@ class Generation:
             self.stop(sequence.id, token.choice)
         self._emit(token)
 
-    def _fail(self, batch: Batch, error: EpdError) -> None:
-        for chunk in batch.chunks:
+    def _fail(self, chunks: list[Chunk], error: EpdError) -> None:
+        """Lack of memory ends only the request with the most rows. The others are run again."""
+        for chunk in chunks:
             self._scheduler.finish(chunk, computed=False)
+        if isinstance(error, OutOfMemory):
+            chunks = [max(chunks, key=lambda chunk: (chunk.length, chunk.sequence.rank))]
+        for chunk in chunks:
             self._emit(Failed(chunk.sequence.id, error))
+
+    def _fail_flight(self, error: EpdError) -> None:
+        flight, self._flight = self._flight, None
+        for chunk in flight.chunks if flight else ():
+            self._fail([chunk], error)
+
+
+def _wait(flight: Flight) -> None:
+    flight.wait()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from epd.engine.sampler import sample
+from epd.engine.sampler import Picks, nucleus_by_sorting, nucleus_by_striking
 from epd.engine.scores import Draw, adjust
 from epd.params.sampling import Sampling
 
@@ -13,6 +13,10 @@ LOGITS = torch.randn(12, 1000, generator=torch.Generator().manual_seed(0))
 
 def draw(choice=0, prompt=(), output=(), allowed=None, **settings):
     return Draw(Sampling(max_tokens=99, **settings), choice, prompt, output, allowed)
+
+
+def sample(logits, draws):
+    return Picks(logits, draws).wait()
 
 
 def adjusted(*draws):
@@ -63,6 +67,16 @@ def test_a_draw_does_not_depend_on_the_rest_of_its_batch():
     ]
     alone = [sample(row[None].clone(), [each])[0] for row, each in zip(LOGITS, draws, strict=True)]
     assert sample(LOGITS.clone(), draws) == alone
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.05, 0.5, 0.95, 1.0])
+def test_sorting_picks_from_the_same_nucleus_as_striking(top_p):
+    scores = (LOGITS * 4).round().masked_fill(LOGITS < -1, -torch.inf)  # with ties, and a cut tail
+    noisy = scores + 20 * LOGITS.flip(0)
+    limits = torch.tensor([[top_p], [1.0]] * 6)
+    picks = nucleus_by_sorting(scores, noisy.clone(), limits)
+    assert torch.equal(picks, nucleus_by_striking(scores, noisy.clone(), limits))
+    assert torch.equal(picks, noisy.argmax(dim=-1)) == (top_p == 1)
 
 
 def test_the_repetition_penalty_is_transformers():

@@ -103,6 +103,22 @@ def test_choices_share_full_blocks_and_copy_the_last():
     assert pool.held == 0
 
 
+def test_a_choice_whose_step_failed_copies_the_last_block_again():
+    scheduler = Scheduler(pool := BlockPool(6), 8, 100)
+    (first := sequence([1] * 20)).choices = 0, 1
+    start(scheduler, first)
+    step(scheduler)
+    branches = scheduler.branch(first)
+    failed = scheduler.schedule().chunks
+    for chunk in failed:
+        scheduler.finish(chunk, computed=False)
+    assert step(scheduler).chunks == failed
+    assert failed[1].original == first.blocks[-1]
+    for branch in branches:
+        scheduler.remove(branch)
+    assert pool.held == 0
+
+
 def test_blocks_of_a_sequence_removed_in_mid_step_stay_held_until_the_step_ends():
     scheduler = Scheduler(pool := BlockPool(4), 8, 100)
     start(scheduler, aborted := sequence([1] * 20))

@@ -1,0 +1,155 @@
+"""What a GPU needs of a step: that it can be replayed, and that it never waits."""
+
+import numpy as np
+import pytest
+import torch
+
+from epd.engine.blocks import BlockPool
+from epd.engine.engine import Engine
+from epd.engine.replay import Graphs, buckets
+from epd.engine.runner import Runner, StepInput
+from epd.engine.sampler import Picks
+from epd.engine.scheduler import Scheduler
+from epd.engine.scores import Draw
+from epd.kernels.batch import Segment
+from epd.kernels.device import Download
+from epd.kernels.reference import Kernels
+from epd.models.decoder import Decoder
+from epd.models.ranks import Ranks
+from epd.models.weights import Weights
+from epd.params.handover import DisaggregatedParams
+from epd.params.prompt import Prompt
+from epd.params.sampling import Sampling
+from epd.stages.generation import Generation
+from epd.stages.messages import Job, Token
+from tests.support.bare import Bare
+from tests.support.gpu import PretendGpu, launches, no_waiting, record
+from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
+from tests.support.pictures import ask, noise
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+EVERYTHING = {
+    "top_p": 0.9,
+    "top_k": 9,
+    "min_p": 0.1,
+    "logprobs": 2,
+    "logit_bias": {3: 1.0},
+    "min_tokens": 9,
+    "end_tokens": frozenset({5}),
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.5,
+}
+
+
+def decoder_of(model, kernels):
+    return Decoder(model.family.decoder, Weights.of(model.family), kernels, Ranks())
+
+
+def on_the_device(launch, arguments):
+    assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 64, 100, 300])
+def test_buckets_reach_the_largest_batch_and_pad_by_less_than_half(rows):
+    sizes = buckets(rows)
+    assert sizes == sorted(set(sizes)) and sizes[-1] == rows
+    assert all(next(size for size in sizes if size >= n) < 2 * n for n in range(1, rows + 1))
+
+
+@pytest.mark.slow
+@interpreted
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "smolvlm"])
+def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_block(
+    models, monkeypatch, name
+):
+    use_few_splits(monkeypatch)
+    model = models(name)
+    plain = Runner(decoder_of(model, Kernels(CPU, torch.float32)), 16)
+    graphs = Graphs(record, [1, 3], table_width=12)
+    replayed = Runner(decoder_of(model, TritonKernels(CPU, torch.float32)), 16, graphs)
+    replayed.kv[:16] = plain.kv.normal_(generator=torch.Generator().manual_seed(0))
+
+    # A wide table and then narrow ones, so that the buffers hold stale values.
+    for segments in [
+        [Segment(130, 1, range(1, 10)), Segment(15, 1, [0]), Segment(16, 1, [11, 10])],
+        [Segment(3, 1, [12]), Segment(17, 1, [11, 10])],
+    ]:
+        positions = None
+        if model.family.decoder.mrope_axes:
+            positions = np.array([[s.start, s.start - 2, 7] for s in segments])
+        rows = range(len(segments))
+        step = StepInput(segments, [s.start for s in segments], [], [*rows, 0], positions)
+        expected = plain.forward(step, None)
+        torch.testing.assert_close(replayed.forward(step, None), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(replayed.kv[:16], plain.kv, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x[[0, 1]],
+        lambda x: x + x.new_tensor([1.0, 2.0]),
+        lambda x: torch.ones(2).to(META),
+        lambda x: x[torch.arange(2)],
+        lambda x: x.cpu(),
+        lambda x: bool(x.any()),
+    ],
+)
+def test_the_meta_device_catches_each_way_to_wait(mistake):
+    with pytest.raises((AssertionError, RuntimeError)), no_waiting():
+        mistake(torch.ones(2, device=META))
+
+
+def test_sampling_with_every_option_waits_for_nothing():
+    draws = [
+        Draw(Sampling(max_tokens=9, **EVERYTHING), 0, [1], [2, 2], b"\xff" * 8),
+        Draw(Sampling(max_tokens=9, temperature=0)),
+    ]
+    with no_waiting():
+        picks = Picks(torch.empty(2, 64, device=META), draws).wait()
+    assert [logprobs and len(logprobs.top) for _, logprobs in picks] == [2, None]
+
+
+@pytest.mark.slow
+def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch):
+    """One batch has a prompt's positions from the host, and a token that never left the device."""
+    model, log, events = models("qwen3_vl"), [], []
+    decoder = decoder_of(model, TritonKernels(META, torch.bfloat16))
+    runner = Runner(decoder, 32, Graphs(PretendGpu().capture, [1, 2], 8))
+    table = torch.empty(4, decoder.config.embedding_width, dtype=torch.bfloat16, device=META)
+    engine = Engine(Scheduler(BlockPool(32), 4, 16), runner, None, table, runs_ahead=True)
+    generation, steps = Generation(engine, events.append), []
+    forward, wait = runner.forward, Download.wait
+    monkeypatch.setattr(Download, "wait", lambda self: log.append("wait") or wait(self))
+    runner.forward = lambda s, *rest: log.append("queue") or steps.append(s) or forward(s, *rest)
+
+    def start(name, length):
+        job = Job(Prompt((1,) * length), Sampling(max_tokens=6, **EVERYTHING), (0, length))
+        sequence = generation.add(name, job)
+        ids = (tuple(range(length)),) * 3
+        generation.position(
+            sequence, DisaggregatedParams(mrope_position_ids=ids, mrope_position_deltas=-2)
+        )
+        sequence.media_rows = {2: 3}
+        generation.advance()
+        generation.prefill(sequence, lambda tokens: generation.decode(sequence, tokens))
+
+    start("short", 4)
+    start("long", 70)
+    with no_waiting(), launches(on_the_device):
+        while work := generation.next_work():
+            work.commit(work.run())
+
+    assert sum(isinstance(event, Token) for event in events) == 2 * 5
+    assert log.count("wait") == log.count("queue") == len(steps)
+    assert log[:9] == ["queue"] + ["queue", "wait"] * 4
+    assert any(step.carried and len(step.token_ids) > len(step.segments) for step in steps)
+    assert generation.pool.held == 0
+
+
+@pytest.mark.slow
+def test_a_tower_hands_triton_only_tensors_of_its_device(model):
+    on_meta, calls = Bare(model.family, TritonKernels(META, torch.bfloat16)), []
+    with launches(lambda *call: calls.append(on_the_device(*call))):
+        logits = on_meta.logits(on_meta.plan(ask(noise(1), "?")))
+    assert logits.is_meta and calls
