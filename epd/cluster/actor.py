@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import ray
 
 from epd.cluster.placement import Need
-from epd.cluster.process import keep_freed_memory, tune_process, use_interface
+from epd.cluster.process import keep_freed_memory, show_gpus, tune_process, use_interface
 from epd.config import Config
 from epd.models.hub import open_model
 from epd.router.workers import RankInfo
 from epd.stages.messages import Capacity, Command, Counts, Event, Load
+from epd.transfer.gauge import Gauge, Link
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,7 @@ class Started:
 class RankActor:
     _worker: "Worker"  # on rank 0
     _rank: "Worker | Follower"
+    _gauge: Gauge | None
 
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
@@ -41,12 +43,19 @@ class RankActor:
     def _device(self) -> "torch.device":
         import torch
 
-        # Ray shows the actor only its own GPU. A logical one may have no device behind it.
+        # The actor's own GPU is the first that it sees. A logical one may have no device behind it.
         on_gpu = self._need.num_gpus > 0 and torch.cuda.is_available()
         return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
     def __repr__(self) -> str:  # Ray puts this before the worker's log lines
         return self._id + (f" rank {self._index}" if self._index else "")
+
+    def gpu_ids(self) -> list[str]:
+        return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
+
+    def show_gpus(self, replica: Sequence[str]) -> None:
+        """Call this before all that follows."""
+        show_gpus(self.gpu_ids(), replica)
 
     def fastest_dtype(self) -> str:
         from epd.kernels.select import fastest_dtype
@@ -59,6 +68,7 @@ class RankActor:
         from epd.cluster.group import Group
         from epd.stages.assembly import Seat, assemble, assemble_follower
         from epd.stages.cores import CoreShare, usable_cores
+        from epd.stages.gpu import Gpu
         from epd.stages.worker import Worker
 
         use_interface(config.network_interface)
@@ -66,24 +76,31 @@ class RankActor:
         session = Path(context.get_temp_dir()) / context.get_session_name()
         session.mkdir(parents=True, exist_ok=True)
         group = Group(session / f"epd-{replica}", self._index, need.ranks, self._device)
-        seat = Seat(self._id, need.role, self._device, getattr(torch, dtype), need.num_gpus, group)
+        gpu = None
+        if self._device.type == "cuda":
+            gpu = Gpu(self._device, need.num_gpus, need.ranks)
+            gpu.confine()
+        seat = Seat(self._id, need.role, self._device, getattr(torch, dtype), gpu, group)
         capacity, agents = None, {}
         if group.rank:
-            self._rank = assemble_follower(family, config, seat)
+            self._rank = follower = assemble_follower(family, config, seat)
+            self._gauge = follower.gauge
         else:
             pipeline, capacity = assemble(family, config, seat)
             most = config.role(need.role).num_cpus
             cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
             self._rank = self._worker = Worker(pipeline, cores)
-            agents = pipeline.transfers.agents
+            agents, self._gauge = pipeline.transfers.agents, pipeline.transfers.gauge
         keep_freed_memory()
-        gpu_ids = tuple(context.get_accelerator_ids().get("GPU", ()))
         place = context.get_node_id(), os.getpid(), group.rank, group.size, str(self._device)
-        return Started(RankInfo(*place, gpu_ids), capacity, agents)
+        return Started(RankInfo(*place, tuple(self.gpu_ids())), capacity, agents)
 
     def link(self, joined: Mapping[str, bytes], departed: Sequence[str]) -> None:
         """With nothing to do, this is the ping: it needs the lock that a stuck rank would hold."""
         self._rank.link(joined, departed)
+
+    def links_from(self, peers: Sequence[str], seconds: float) -> list[Link]:
+        return self._gauge.links_from(peers, seconds) if self._gauge else []
 
     def submit(self, commands: list[Command]) -> None:
         self._worker.submit(commands)

@@ -33,7 +33,9 @@ class Group(Ranks):
         self._control = api.ProcessGroupGloo(api.PrefixStore("gloo", store), index, size, options)
         self._tensors = self._control
         if device.type == "cuda" and size > 1:
-            self._tensors = api.ProcessGroupNCCL(api.PrefixStore("nccl", store), index, size)
+            # It connects at its first collective, on the device of that one's tensor.
+            nccl = api.ProcessGroupNCCL
+            self._tensors = nccl(api.PrefixStore("nccl", store), index, size, nccl.Options())
         self.rank, self.size = self._control.rank(), self._control.size()
         self._sending: dict[tuple[int, Topic], threading.Lock] = defaultdict(threading.Lock)
 

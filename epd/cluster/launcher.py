@@ -19,10 +19,12 @@ from epd.cluster.reservations import Reservations, cluster_gpus
 from epd.config import Config, Role
 from epd.errors import EpdError, WorkerLost
 from epd.router.workers import Worker, WorkerInfo
+from epd.transfer.gauge import log_slowest
 
 logger = logging.getLogger(__name__)
 
 _ACTOR_THREADS = 6  # the event stream keeps one
+_GAUGE_SECONDS = 3.0  # the longest that a start waits for its links' speeds
 _CREATION_SECONDS = 900  # Ray gives itself 600 to install a runtime environment
 _LOADING_HEARTBEATS = 4  # opening a large library holds the interpreter for long
 
@@ -74,6 +76,12 @@ class RayLauncher:
         facts += [f"{need.ranks} ranks"] * (need.ranks > 1)
         facts += [f"KV for {capacity.kv_tokens:,} tokens"] if capacity.kv_tokens else []
         logger.info("%s: %s, tensors by %s.", worker_id, ", ".join(facts), capacity.reach.best)
+        try:
+            replica = self._replicas[worker]
+            await asyncio.gather(*(self._log_link(replica, peer) for peer in self._peers(replica)))
+        except BaseException:
+            self.stop(worker)
+            raise
         return worker, capacity.kv_tokens
 
     def stop(self, worker: Worker) -> None:
@@ -131,6 +139,10 @@ class RayLauncher:
             await asyncio.gather(loading, watching, return_exceptions=True)
 
     async def _start_ranks(self, actors: list[Any], role: Role) -> list[Started]:
+        if self._needs.of(role).num_gpus:
+            gpus = await asyncio.gather(*(actor.gpu_ids.remote() for actor in actors))
+            replica = [gpu for own in gpus for gpu in own]
+            await asyncio.gather(*(actor.show_gpus.remote(replica) for actor in actors))
         if self._dtype == "auto" and role == self._dtype_role:
             self._dtype = await actors[0].fastest_dtype.remote()
             self._dtype_known.set()
@@ -157,6 +169,15 @@ class RayLauncher:
             agents |= peer.agents
         self._link(replica, agents, [])
         self._replicas[replica.worker] = replica
+
+    async def _log_link(self, *ends: _Replica) -> None:
+        producer, consumer = sorted(ends, key=lambda end: "EPD".index(end.worker.info.role[0]))
+        if producer.agents and consumer.agents:  # both have NIXL
+            links = []
+            with suppress(WorkerLost, TimeoutError):
+                measured = consumer.worker.links_from(list(producer.agents), _GAUGE_SECONDS)
+                links = await asyncio.wait_for(measured, _GAUGE_SECONDS + 1)
+            log_slowest(producer.worker.info.id, consumer.worker.info.id, links)
 
     def _peers(self, replica: _Replica) -> list[_Replica]:
         """Those of the stage before and after it."""

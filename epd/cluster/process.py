@@ -2,12 +2,19 @@
 
 import ctypes
 import os
+import re
 import socket
 import sys
+from collections.abc import Sequence
 
 from epd.errors import ConfigError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# CUDA IPC cannot share memory from these, and NIXL then reads it hundreds of times slower.
+_UNSHAREABLE = {
+    r"expandable_segments\s*:\s*True": "expandable_segments:False",
+    r"backend\s*:\s*cudaMallocAsync": "backend:native",
+}
 
 
 def tune_process() -> None:
@@ -15,6 +22,20 @@ def tune_process() -> None:
     # This is long enough to span the gap between two kernels of a step, and no more.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # from 3.9 on it warns if left unsaid
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a replica's ranks share a node
+    for name in os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        for setting, instead in _UNSHAREABLE.items():
+            os.environ[name] = re.sub(setting, instead, os.environ[name])
+
+
+def show_gpus(own: Sequence[str], replica: Sequence[str]) -> None:
+    """Before CUDA starts. NCCL needs to see the other ranks' GPUs to find the links to them.
+
+    The rank's own comes first, and so is `cuda:0`: the device that every new thread starts on.
+    """
+    if own:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([*own, *replica]))
 
 
 def use_interface(name: str | None) -> None:

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 from epd.errors import WorkerLost
 from epd.router.workers import WorkerInfo
 from epd.stages.messages import Command, Counts, Event, Load
+from epd.transfer.gauge import Link
 
 
 class RemoteWorker:
@@ -56,6 +57,11 @@ class RemoteWorker:
     async def link(self, joined: Mapping[str, bytes], departed: Sequence[str]) -> None:
         with _as_lost():
             await asyncio.gather(*(actor.link.remote(joined, departed) for actor in self._actors))
+
+    async def links_from(self, peers: Sequence[str], seconds: float) -> list[Link]:
+        with _as_lost():
+            ranks = [actor.links_from.remote(peers, seconds) for actor in self._actors]
+            return [link for links in await asyncio.gather(*ranks) for link in links]
 
     async def _flush(self) -> None:
         # Ray keeps no order among a threaded actor's calls, so one is in flight at a time. What is

@@ -6,7 +6,6 @@ from epd.config import Config, Role
 from epd.errors import ConfigError
 
 _HOST_KV_LIMIT = 4 << 30
-_GPU_WORKSPACE = 3 << 29  # the CUDA context and a step's activations
 _HOST_WORKSPACE = 1 << 27
 
 
@@ -17,6 +16,7 @@ class Memory:
     total: int
     used: int  # by this rank: its weights, and its encoder cache and pixel ring
     gpu_share: float | None  # None on a CPU
+    workspace: int = _HOST_WORKSPACE  # for a step; on a GPU it is measured
 
 
 def room_for_kv(config: Config, role: Role, memory: Memory) -> int:
@@ -24,14 +24,14 @@ def room_for_kv(config: Config, role: Role, memory: Memory) -> int:
     own = config.role(role).memory_bytes
     if memory.gpu_share is not None:
         share = int(memory.total * memory.gpu_share * config.gpu_memory_utilization)
-        budget, workspace = min(share, own or share), _GPU_WORKSPACE
+        budget = min(share, own or share)
         remedy = "its num_gpus, its memory_bytes or --gpu-memory-utilization"
     elif own:
-        budget, workspace, remedy = int(own), _HOST_WORKSPACE, "its memory_bytes"
+        budget, remedy = int(own), "its memory_bytes"
     else:
         default = min(memory.total // 8, _HOST_KV_LIMIT) // config.ranks(role)
         return config.kv_cache_bytes or default
-    needed = memory.used + workspace + (0 if role == "E" else config.kv_cache_bytes or 0)
+    needed = memory.used + memory.workspace + (0 if role == "E" else config.kv_cache_bytes or 0)
     if needed >= budget:
         raise ConfigError(
             f"{role} needs more than {needed / 2**30:.2f} GiB, and its budget is "

@@ -24,6 +24,7 @@ class Follower:
     def __init__(self, runner: Runner, region: LocalRegion, transfers: Transfers) -> None:
         self._ranks = runner.decoder.ranks
         self._region = region
+        self.gauge = transfers.gauge
         self._pump = Pump(transfers)
         self._threads = [
             threading.Thread(target=self._run, args=[loop], daemon=True)

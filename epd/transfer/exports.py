@@ -47,6 +47,7 @@ class Exports:
     ) -> None:
         """`forced` sends small tensors the same way as large ones."""
         self.fallbacks: Counter[Transport] = Counter()  # by the transport that failed
+        self.outbox: Ring | None = None  # for the bytes of staged regions
         self._leases = leases
         self._agent = agent
         self._shm = shm
@@ -54,24 +55,20 @@ class Exports:
         self._segments: dict[int, Segment] = {}  # by lease key
 
     def export(self, payloads: Sequence[Payload], holder: str, reach: Reach) -> list[Handle]:
-        """NIXL leaves the bytes in place until the pull. The others copy them, all together."""
+        """NIXL leaves the bytes in place until the pull. The others copy them, all together.
+
+        Neither waits for a GPU: it must have finished writing them.
+        """
         nbytes = sum(payload.nbytes for payload in payloads)
-        for region in {region for payload in payloads for region, _ in payload.runs}:
-            region.synchronize()
         if agent := self._nixl_for(nbytes, reach):
+            if (ring := self.outbox) and any(r.place.staged for p in payloads for r, _ in p.runs):
+                # A lease each, since the first pull to finish would end one that they shared.
+                return [_fill(self.buffer(p.nbytes, holder, reach, ring), [p])[0] for p in payloads]
             if self._leases.room >= len(payloads):
                 grant = partial(self._leases.grant, holder)
                 return [agent.handle(payload.runs, grant(payload.on_end)) for payload in payloads]
             self._fall_back("nixl", "its table of leases is full")
-        buffer = self._copy_buffer(nbytes, holder, reach)
-        handles, at = [], 0
-        for payload in payloads:
-            for region, extents in payload.runs:
-                region.copy_out(extents, buffer.data[at : at + total(extents)])
-                at += total(extents)
-            handles.append(buffer.handle(at - payload.nbytes, payload.nbytes))
-            payload.on_end()
-        return handles
+        return _fill(self._copy_buffer(nbytes, holder, reach), payloads)
 
     def buffer(self, nbytes: int, holder: str, reach: Reach, ring: Ring) -> Buffer:
         """Memory for bytes that are yet to be made, so that they need no copy."""
@@ -82,7 +79,7 @@ class Exports:
                     ring.region.data[start : start + nbytes],
                     lambda at, length: agent.handle([(ring.region, [(start + at, length)])], lease),
                 )
-            self._fall_back("nixl", "its pixel ring is full")
+            self._fall_back("nixl", "its ring of host memory is full")
         return self._copy_buffer(nbytes, holder, reach)
 
     def pulled(self) -> list[int]:
@@ -117,3 +114,14 @@ class Exports:
         if not self.fallbacks[transport]:
             logger.warning("An export by %s falls to the next transport: %s.", transport, cause)
         self.fallbacks[transport] += 1
+
+
+def _fill(buffer: Buffer, payloads: Sequence[Payload]) -> list[Handle]:
+    handles, at = [], 0
+    for payload in payloads:
+        for region, extents in payload.runs:
+            region.copy_out(extents, buffer.data[at : at + total(extents)])
+            at += total(extents)
+        handles.append(buffer.handle(at - payload.nbytes, payload.nbytes))
+        payload.on_end()
+    return handles

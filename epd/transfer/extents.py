@@ -38,6 +38,23 @@ def pair(sources: Iterable[Extent], targets: Iterable[Extent]) -> Iterator[tuple
             target, room = target + moved, room - moved
 
 
+def windows(
+    copies: Iterable[tuple[int, int, int]], size: int
+) -> Iterator[list[tuple[int, int, int, int]]]:
+    """Pass copies through a buffer of `size`. For each filling: source, offset, target, length."""
+    filling, at = [], 0
+    for source, target, length in copies:
+        while length:
+            moved = min(length, size - at)
+            filling.append((source, at, target, moved))
+            source, at, target, length = source + moved, at + moved, target + moved, length - moved
+            if at == size:
+                yield filling
+                filling, at = [], 0
+    if filling:
+        yield filling
+
+
 def locate(
     payload: Sequence[Extent], copies: Iterable[tuple[int, int, int]]
 ) -> Iterator[tuple[int, int, int, int]]:

@@ -1,6 +1,7 @@
 """READs between processes, through NIXL. Use an agent from one thread at a time."""
 
 import os
+import struct
 import sys
 import uuid
 from collections import defaultdict
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from epd.errors import LeaseExpired, TransferFailed
-from epd.params.handles import Extent, NixlHandle
+from epd.params.handles import Extent, Memory, NixlHandle
 from epd.transfer.extents import locate, pair
 from epd.transfer.leases import Lease, LeaseTable
 from epd.transfer.region import Place, Region
 
 _KEY_BYTES = 8
+_SCRATCH = struct.Struct("<QQ?B")  # address, length, whether on a GPU, and which; before NIXL's own
 
 _Side = tuple[list[tuple[int, int, int]], str]  # address, length and device of each run; memory
 
@@ -49,33 +51,54 @@ class NixlAgent:
         )
         self._agent = nixl.nixl_agent(self.name, config)
         self._leases = leases
-        self._peers: set[str] = set()
+        self._peers: dict[str, Place] = {}  # with their scratch memory
+        self.scratch = Place(0, 0, 1)  # registered memory that peers may read at any time
         self._landing = np.zeros(len(leases.keys), np.int64)  # where peers' keys are read to
         self._free_landings = list(range(len(self._landing)))
+        self._registered: dict[Memory, list[tuple[int, int, int, str]]] = {"DRAM": [], "VRAM": []}
         for table in (leases.keys, self._landing):
-            self._agent.register_memory([(table.ctypes.data, table.nbytes, 0, "")], "DRAM")
+            self.register(Place(table.ctypes.data, table.nbytes, 1))
 
     def register(self, place: Place) -> None:
         """Do this before `metadata`: a peer can read only what that lists."""
         memory = (place.address, place.nbytes, place.device_index, "")
         self._agent.register_memory([memory], place.memory)
+        self._registered[place.memory].append(memory)
 
     def metadata(self) -> bytes:
-        return bytes(self._agent.get_agent_metadata())
+        agent, place = self._agent, self.scratch
+        on_gpu = place.memory == "VRAM"
+        head = _SCRATCH.pack(place.address, place.nbytes, on_gpu, place.device_index)
+        if self._registered["VRAM"]:
+            return head + bytes(agent.get_agent_metadata())
+        # A refused registration leaves an empty list in the whole, and then no peer can load it.
+        host = agent.get_reg_descs(self._registered["DRAM"], "DRAM")
+        return head + bytes(agent.get_partial_agent_metadata(host, inc_conn_info=True))
 
     def connect(self, name: str, metadata: bytes) -> None:
         if name == self.name or name in self._peers:
             return
         try:
-            self._agent.add_remote_agent(metadata)
+            address, nbytes, on_gpu, index = _SCRATCH.unpack_from(metadata)
+            self._agent.add_remote_agent(metadata[_SCRATCH.size :])
             self._agent.make_connection(name)
         except Exception as error:  # NIXL's errors share no base of their own
             raise TransferFailed(f"Could not connect to {name}: {error}") from error
-        self._peers.add(name)
+        self._peers[name] = Place(address, nbytes, 1, "VRAM" if on_gpu else "DRAM", index)
+
+    def scratch_of(self, peer: str) -> Place | None:
+        place = self._peers.get(peer)
+        return place if place and place.nbytes else None
+
+    def read_scratch(self, peer: str, target: Place, nbytes: int) -> Iterator[None]:
+        if (source := self.scratch_of(peer)) is None:
+            raise TransferFailed(f"{peer} is no longer connected.")
+        sides = [([(p.address, nbytes, p.device_index)], p.memory) for p in (target, source)]
+        return self._read(peer, sides[0], sides[1])
 
     def disconnect(self, name: str) -> None:
         """No read from it may be in flight."""
-        self._peers.discard(name)
+        self._peers.pop(name, None)
         with suppress(Exception):  # NIXL may have forgotten it already
             self._agent.remove_remote_agent(name)
 
@@ -136,7 +159,7 @@ class NixlAgent:
                 yield
                 state = agent.check_xfer_state(transfer)
         except Exception as error:
-            self._peers.discard(owner)  # NIXL forgets a peer that failed; the next pull reconnects
+            self._peers.pop(owner, None)  # NIXL forgets one that failed; the next pull reconnects
             raise TransferFailed(f"A read from {owner} failed: {error}") from error
         finally:
             if transfer is not None:

@@ -13,6 +13,7 @@ from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.peer import PeerRegion
 from epd.transfer.region import LocalRegion
 from epd.transfer.shm import SharedMemory
+from epd.transfer.staging import Staging
 
 Agents = Mapping[str, bytes]
 
@@ -56,6 +57,7 @@ class Pulls:
         self.bytes: Counter[Transport] = Counter()
         self.seconds: dict[Transport, float] = {}
         self.open: list[Pull] = []
+        self.staging: Staging | None = None
         self._agent = agent
         self._shm = shm
         self._timeout = timeout
@@ -86,8 +88,12 @@ class Pulls:
 
     def decline(self, handles: Iterable[Handle], agents: Agents) -> None:
         """Tell their owners that these handles will not be pulled, if they are still open."""
-        if ends := [self._finish(handle, agents) for handle in handles]:
-            self.open.append(Pull("inline", 0, self._clock(), lambda _: None, ends, []))
+        self.carry([self._finish(handle, agents) for handle in handles])
+
+    def carry(self, reads: list[Iterator[None]]) -> None:
+        """Advance reads that no one waits for."""
+        if reads:
+            self.open.append(Pull("inline", 0, self._clock(), lambda _: None, reads, []))
 
     def advance(self) -> bool:
         """Returns whether a pull ended or failed."""
@@ -122,8 +128,10 @@ class Pulls:
             region.copy_in(np.frombuffer(handle.data, np.uint8), wanted, read.targets)
         elif isinstance(handle, ShmHandle):
             region.copy_in(self._shared_memory().read(handle), wanted, read.targets)
+        elif self.staging and region.place.staged:
+            self._linked(handle, agents)
+            yield from self.staging.read(handle, wanted, region, read.targets)
         else:
-            region.synchronize()
             yield from self._linked(handle, agents).read(handle, wanted, region.place, read.targets)
 
     def _finish(self, handle: Handle, agents: Agents) -> Iterator[None]:

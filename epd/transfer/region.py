@@ -21,6 +21,7 @@ class Place:
     memory: Memory = "DRAM"
     device_index: int = 0
     agent: str | None = None  # None in this process
+    staged: bool = False  # NIXL could not register it
 
 
 class Region(ABC):
@@ -40,9 +41,6 @@ class Region(ABC):
 
     @abstractmethod
     def copy_out(self, extents: list[Extent], target: Bytes) -> None: ...
-
-    def synchronize(self) -> None:  # noqa: B027
-        """Wait for queued GPU work, which a reader outside its stream would not."""
 
 
 class LocalRegion(Region):

@@ -3,17 +3,22 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
+
+import numpy as np
 
 from epd.errors import ConfigError, TransferFailed
 from epd.params.handles import Reach, Transport
 from epd.transfer.exports import Exports
+from epd.transfer.gauge import Gauge
 from epd.transfer.leases import LeaseTable
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.pulls import Pulls
-from epd.transfer.region import LocalRegion
+from epd.transfer.region import HostRegion, LocalRegion
 from epd.transfer.shm import SharedMemory, default_folder
+from epd.transfer.staging import Staging
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +45,7 @@ class Transfers:
         self._shm = None if transport == "inline" else SharedMemory(shm_folder or default_folder())
         self._clock = clock
         self._departed: set[str] = set()
+        self.gauge: Gauge | None = None
         self._connecting_until = self._next_sweep = 0.0
         self.exports = Exports(self.leases, agent, self._shm, forced=transport != "auto")
         self.pulls = Pulls(agent, self._shm, timeout, clock)
@@ -56,9 +62,40 @@ class Transfers:
         return _POLL_SECONDS if self.active else _IDLE_POLL_SECONDS
 
     def register(self, region: LocalRegion) -> None:
-        if self._agent:
+        """GPU memory that NIXL refuses is staged."""
+        if not self._agent:
+            return
+        try:
             self._agent.register(region.place)
-            self.agents = self.agents | {self.name: self._agent.metadata()}
+        except Exception as error:  # NIXL's errors share no base of their own
+            if region.place.memory == "DRAM":
+                raise
+            if not self.pulls.staging:
+                logger.warning(
+                    "NIXL cannot register GPU memory (%s), so tensors are staged through host "
+                    "memory. Does UCX_TLS leave out cuda_copy?",
+                    error,
+                )
+            region.place = replace(region.place, staged=True)
+            self.stage()
+        self._publish(self._agent)
+
+    def stage(self) -> None:
+        """Get ready for staged regions. Rank 0 exports those of the other ranks too."""
+        if self._agent and not self.pulls.staging:
+            self.pulls.staging = Staging(self._agent)
+            self.exports.outbox = self.pulls.staging.outbox
+            self._publish(self._agent)
+
+    def measure_links(self, scratch: LocalRegion) -> None:
+        """From now on, measure the link from each peer that joins and has called this too."""
+        if self._agent:
+            self.register(scratch)
+            if scratch.place.staged:
+                self.register(scratch := HostRegion(np.empty(scratch.place.nbytes, np.uint8)))
+            self._agent.scratch = scratch.place
+            self.gauge = Gauge(self._agent, scratch, self._clock)
+            self._publish(self._agent)
 
     def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
         """Connect ahead of the first pull, which would otherwise pay for it and name a failure.
@@ -71,6 +108,8 @@ class Transfers:
             for name, metadata in joined.items():
                 with suppress(TransferFailed):
                     self._agent.connect(name, metadata)
+            if self.gauge:
+                self.pulls.carry([self.gauge.measure(list(joined))])
 
     def release(self, holder: str) -> None:
         self.leases.end_all(holder)
@@ -90,6 +129,9 @@ class Transfers:
         self.leases.end_all()
         if self._shm:
             self._shm.sweep()
+
+    def _publish(self, agent: NixlAgent) -> None:
+        self.agents = self.agents | {self.name: agent.metadata()}
 
 
 def _open_nixl(name: str, leases: LeaseTable, transport: str) -> NixlAgent | None:

@@ -118,7 +118,7 @@ def test_what_is_missing_is_named(roles, missing):
 
 
 def test_a_pool_on_a_gpu_is_sized_from_the_total_and_the_share():
-    memory = Memory(total=80 * GIB, used=15 * GIB, gpu_share=0.5)
+    memory = Memory(total=80 * GIB, used=15 * GIB, gpu_share=0.5, workspace=3 * GIB // 2)
     assert room_for_kv(Config(), "D", memory) == (80 * 0.5 * 0.9 - 15 - 1.5) * GIB
     assert room_for_kv(Config(roles={"D": {"memory_bytes": "20GiB"}}), "D", memory) == 3.5 * GIB
 

@@ -54,6 +54,7 @@ class TestDefaults:
         completion = default.chat(ask(photo("chelsea.png"), "What animal is this?", detail="low"))
         assert "cat" in completion.choices[0].message.content.lower()
         assert "native kernels" in default.log()
+        assert re.search(r"P0 to D0, DRAM to DRAM: [\d.]+ GB/s", default.log())
 
     def test_the_clients_parse_works_on_a_photograph(self, default):
         class Sighting(pydantic.BaseModel):

@@ -1,0 +1,61 @@
+"""What a rank asks of its GPU besides arithmetic: an account of its memory, and graphs."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from epd.kernels.reference import Kernels
+
+# What torch does not count: the CUDA context, loaded kernels, graphs, and the peers' IPC mappings.
+_CONTEXT_BYTES = 768 << 20
+_NCCL_BYTES = 1 << 30
+
+
+class Gpu:
+    def __init__(self, device: torch.device, share: float, ranks: int = 1) -> None:
+        """Make it before the rank loads anything: what the process has by then is not counted."""
+        self.device = device
+        self.share = share
+        self.total: int = torch.cuda.get_device_properties(device).total_memory
+        self.uncounted = _CONTEXT_BYTES + _NCCL_BYTES * (ranks > 1)
+        self._others = self._reserved()
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+
+    def confine(self) -> None:
+        """Beyond its share this process runs out of memory itself, and its neighbours do not."""
+        fraction = max(self.share - self.uncounted / self.total, 0.0)
+        torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+
+    def used(self) -> int:
+        return self._reserved() - self._others
+
+    def peak(self, work: Iterable[Callable[[], None]]) -> int:
+        """The most memory that `work` takes, besides what it keeps. It may keep no graph."""
+        self._reserved()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        for run in work:
+            run()
+        most = torch.cuda.max_memory_reserved(self.device)
+        self._graph_memory = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        return most - self._reserved()
+
+    def can_capture(self, kernels: Kernels) -> bool:
+        return kernels.replayable
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """A `Capture`. The graphs share their memory, so only one may run at a time."""
+        # A first run compiles the kernels, and lets cuBLAS and NCCL allocate, outside the graph.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            step()
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, self._graph_memory, self._stream, "thread_local"):
+            step()
+        return graph.replay
+
+    def _reserved(self) -> int:
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.device)

@@ -1,0 +1,75 @@
+"""Measure a new link, since NIXL says nothing when it falls back to TCP."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import suppress
+from dataclasses import dataclass
+
+from epd.errors import TransferFailed
+from epd.params.handles import Memory
+from epd.transfer.nixl_agent import NixlAgent
+from epd.transfer.region import LocalRegion
+
+logger = logging.getLogger(__name__)
+
+_READS = 3  # the first also sets the link up
+_SLOW = 2e9  # bytes a second: above TCP over loopback, and below PCIe or RDMA
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Link:
+    speed: float  # bytes a second. A read's end is seen only at a poll, so it may be faster
+    source: Memory
+    target: Memory
+
+
+class Gauge:
+    """Every worker offers scratch memory of its pools' kind, and reads its peers' into that."""
+
+    def __init__(self, agent: NixlAgent, scratch: LocalRegion, clock: Callable[[], float]) -> None:
+        self._agent = agent
+        self._scratch = scratch
+        self._clock = clock
+        self._links: dict[str, futures.Future[Link | None]] = {}
+
+    def measure(self, peers: Iterable[str]) -> Iterator[None]:
+        """One after another, so that they do not share the wire. Yields while it must wait."""
+        for peer in peers:
+            link, times, ours = None, [], self._scratch.place
+            with suppress(TransferFailed):  # it has died, which the supervisor reports
+                if theirs := self._agent.scratch_of(peer):
+                    nbytes = min(ours.nbytes, theirs.nbytes)
+                    for _ in range(_READS):
+                        start = self._clock()
+                        yield from self._agent.read_scratch(peer, ours, nbytes)
+                        times.append(self._clock() - start)
+                    link = Link(nbytes / max(min(times), 1e-6), theirs.memory, ours.memory)
+            if not (result := self._result(peer)).done():
+                result.set_result(link)
+
+    def links_from(self, peers: Iterable[str], seconds: float) -> list[Link]:
+        """Those that are measured in time. Call it from any thread but the one that polls."""
+        done, _ = futures.wait([self._result(peer) for peer in peers], seconds)
+        return [link for result in done if (link := result.result())]
+
+    def _result(self, peer: str) -> futures.Future[Link | None]:
+        return self._links.setdefault(peer, futures.Future())
+
+
+def log_slowest(producer: str, consumer: str, links: Sequence[Link]) -> None:
+    """Of the links between two workers' ranks."""
+    if not links:
+        logger.warning("The link from %s to %s could not be measured.", producer, consumer)
+        return
+    link = min(links)
+    name = f"{producer} to {consumer}, {link.source} to {link.target}"
+    if link.speed < _SLOW and "VRAM" in (link.source, link.target):
+        logger.warning(
+            "%s: only %.2f GB/s, so NIXL probably uses TCP. Workers on one host must share their "
+            "PID and IPC namespaces, and UCX_TLS must allow cuda_ipc or RDMA.",
+            name,
+            link.speed / 1e9,
+        )
+    else:
+        logger.info("%s: %.2f GB/s or more.", name, link.speed / 1e9)

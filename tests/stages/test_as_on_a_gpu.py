@@ -1,0 +1,224 @@
+"""Workers that run ahead and pad their steps, as they do on a GPU, give the same answers."""
+
+import logging
+import sys
+import threading
+from contextlib import closing, contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from epd.config import Config
+from epd.errors import ConfigError, OutOfMemory, WorkerLost
+from epd.kernels import device
+from epd.kernels.reference import Kernels
+from epd.kernels.select import gpu_kernels
+from epd.params.sampling import Sampling
+from epd.stages import assembly
+from epd.stages.assembly import Seat
+from epd.stages.messages import Release
+from epd.transfer.tensors import GpuRegion, region_of
+from tests.support.bare import Bare
+from tests.support.endpoint import at_once
+from tests.support.gpu import PretendGpu, record
+from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
+from tests.support.local import CPU, serve_locally
+from tests.support.pictures import ask, noise
+from tests.support.relay import Ask, Relay
+
+pytestmark = pytest.mark.slow
+
+A, B = noise(1, (40, 24)), noise(2, (37, 61))
+CONVERSATIONS = [ask("Only text, and more than one block of it."), ask(A, "?"), ask(B, A, "Well?")]
+
+
+@contextmanager
+def serve(folder, topology="1E1P1D", on_cpu=(), **settings):
+    def seat(worker_id, role, *rest, **more):
+        gpus.append(gpu := None if role in on_cpu else PretendGpu())
+        return Seat(worker_id, role, *rest, gpu=gpu, **more)
+
+    gpus = []
+    with mock.patch("tests.support.local.Seat", seat):
+        with serve_locally(folder, topology, max_num_batched_tokens=37, **settings) as server:
+            yield server
+        assert any(gpu and gpu.replayed for gpu in gpus)
+
+
+def relay_of(model, roles=("EPD",), gpu=None, **settings):
+    config = Config(transport="inline", max_num_seqs=3, **settings)
+    seats = [Seat(role, role, CPU, torch.float32, gpu or PretendGpu()) for role in roles]
+    return closing(Relay(model.family, config, seats))
+
+
+def ask_of(model, messages, tokens):
+    bare = Bare(model.family)
+    plan = bare.plan(messages)
+    pixels = dict(
+        zip(plan.prompt.hashes, (p.pixels.numpy() for p in bare.pixels(plan)), strict=True)
+    )
+    return Ask(plan.prompt, Sampling(max_tokens=tokens, temperature=0), pixels)
+
+
+def use_kernels(monkeypatch, kind):
+    for name in ("tower_kernels", "decoder_kernels"):
+        monkeypatch.setattr(assembly, name, lambda device, dtype, *_: kind(device, dtype))
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [
+        ("qwen2_5_vl", ["E", "P", "D"]),
+        *(
+            pytest.param(name, ["EPD"], marks=pytest.mark.exhaustive)
+            for name in ("qwen2_vl", "qwen3_vl")
+        ),
+    ],
+)
+def test_tritons_kernels_and_recorded_steps_give_transformers_tokens(
+    models, monkeypatch, name, roles
+):
+    use_kernels(monkeypatch, TritonKernels)
+    use_few_splits(monkeypatch)
+    model, gpu, conversations = models(name), PretendGpu(), [ask(A, "?"), ask("Hi")]
+    gpu.capture, gpu.peak = record, lambda work: 0  # the profile would take the interpreter minutes
+    with relay_of(model, roles, gpu, max_num_batched_tokens=37) as relay:
+        asks = relay.run([ask_of(model, messages, 5) for messages in conversations])
+    expected = [model.oracle.greedy(messages, 5).token_ids for messages in conversations]
+    assert [each.token_ids for each in asks] == expected
+
+
+@pytest.mark.parametrize(
+    ("topology", "settings"),
+    [
+        ("1EPD", {}),
+        ("1E1P1D", {"on_cpu": "E"}),
+        ("1E1PD", {"tensor_parallel_size": 2}),
+    ],
+)
+def test_the_tokens_are_transformers(models, topology, settings):
+    model = models("qwen2_5_vl")
+    with serve(model.folder, topology, **settings) as server:
+        assert at_once(server.answer, CONVERSATIONS * 2) == [
+            model.oracle.greedy(messages) for messages in CONVERSATIONS * 2
+        ]
+
+
+@pytest.mark.parametrize("topology", ["1E1P1D", "1EPD"])
+def test_penalties_grammars_choices_stops_and_preemption_are_the_same(tiny, server, topology):
+    variants = [
+        {"repetition_penalty": 1.5, "frequency_penalty": 1, "logprobs": True},
+        {"structured_outputs": {"regex": "[a-f]{20}[0-9]{9}"}, "ignore_eos": False},
+        {"n": 3, "top_p": 0.8},
+        {"n": 2, "stop_token_ids": list(range(30, 50)), "min_tokens": 3},
+        {"stop": ["a", "e"]},
+        {"seed": 6},
+    ]
+
+    def answers(endpoint):
+        def chat(fields):
+            completion = endpoint.chat(ask("Hello"), 70, 1, **{"seed": 5} | fields)
+            return [(choice.token_ids, choice.finish_reason) for choice in completion.choices]
+
+        return at_once(chat, variants)
+
+    with serve(tiny, topology, kv_cache_bytes=12 * 2 * 2 * 2 * 16 * 16 * 4) as small:
+        assert answers(small) == answers(server)
+        assert small.router.preemptions
+
+
+@pytest.mark.parametrize("refused", [{1}, {0, 1}])
+def test_pools_that_nixl_cannot_register_are_staged(models, monkeypatch, caplog, refused):
+    """NIXL sees that this is no GPU memory, and refuses it."""
+    model, load = models("qwen2_5_vl"), assembly._load_shard
+    ranks = {}
+
+    def load_shard(family, config, seat, *rest):
+        ranks[threading.get_ident()] = seat.ranks.rank
+        return load(family, config, seat, *rest)
+
+    def pool_region(blocks):
+        is_refused = blocks.dim() == 6 and ranks[threading.get_ident()] in refused
+        return GpuRegion(blocks, 5000) if is_refused else region_of(blocks)
+
+    monkeypatch.setattr(assembly, "_load_shard", load_shard)
+    monkeypatch.setattr(assembly, "region_of", pool_region)
+    with serve(model.folder, tensor_parallel_size=2) as server:
+        completion = server.chat(CONVERSATIONS[2])
+        assert server.spans(completion, "pull_kv")[0]["transport"] == "nixl"
+    assert completion.choices[0].token_ids == model.oracle.greedy(CONVERSATIONS[2]).token_ids
+    assert caplog.text.count("staged through host memory") == 2 * len(refused)
+
+
+def test_kv_is_exported_and_cached_only_once_its_step_has_been_waited_for(models):
+    model = models("qwen2_5_vl")
+    with relay_of(model, ["P", "D"]) as relay:
+        prefill, question = relay.stages["P"], ask_of(model, CONVERSATIONS[0], 3)
+        relay.start(question)
+        relay.step()
+        assert prefill.load().kv_blocks_held and not question.tokens
+        prefill.handle(Release("r1"))  # its embeddings could now be overwritten under the step
+        assert prefill.load().kv_blocks_held
+        relay.step()
+        assert not prefill.load().kv_blocks_held and not question.tokens
+
+        relay.start(again := ask_of(model, CONVERSATIONS[0], 3))
+        relay.step(), relay.step()
+        assert again.tokens and not prefill.counts().stages["prefill"].cache_hits
+
+
+class Cramped(Kernels):
+    most_rows = 10_000
+
+    def rms_norm(self, x, weight, eps):
+        if len(x) > Cramped.most_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().rms_norm(x, weight, eps)
+
+
+@pytest.mark.parametrize("large", [ask("word " * 30), ask(B, "?")], ids=["prompt", "image"])
+def test_lack_of_memory_fails_the_largest_request_and_no_other(models, monkeypatch, large):
+    use_kernels(monkeypatch, Cramped)
+    model = models("qwen2_5_vl")
+    with relay_of(model) as relay:
+        monkeypatch.setattr(Cramped, "most_rows", 140)
+        relay.start(decoding := ask_of(model, ask("Hi"), 12))
+        for _ in range(4):
+            relay.step()
+        small, failed = relay.run([ask_of(model, m, 4) for m in (CONVERSATIONS[1], large)])
+        load = relay.stages["P"].load()
+    assert isinstance(failed.error, OutOfMemory)
+    assert small.token_ids == model.oracle.greedy(CONVERSATIONS[1], 4).token_ids
+    assert decoding.token_ids == model.oracle.greedy(ask("Hi"), 12).token_ids
+    assert (load.kv_blocks_held, load.encoder_cache_bytes_held) == (0, 0)
+
+
+def test_a_fault_that_outlasts_its_step_ends_the_worker(monkeypatch):
+    monkeypatch.setattr(device, "finish", mock.Mock(side_effect=RuntimeError("illegal access")))
+    with pytest.raises(WorkerLost, match="illegal access"), device.guarded(CPU):
+        raise RuntimeError("CUDA error")
+
+
+def test_the_pool_is_the_share_less_what_is_loaded_and_what_the_profile_took(models, monkeypatch):
+    use_kernels(monkeypatch, Cramped)
+    model, gpu, rows = models("qwen2_5_vl"), PretendGpu(share=0.5), []
+    gpu.total, gpu.used = 16 << 20, lambda: 2 << 20
+    gpu.peak = lambda work: [run() for run in work] and 4 << 20
+    norm = Cramped.rms_norm
+    monkeypatch.setattr(Cramped, "rms_norm", lambda k, x, *a: rows.append(len(x)) or norm(k, x, *a))
+    with relay_of(model, gpu=gpu, gpu_memory_utilization=1, max_num_batched_tokens=99) as relay:
+        assert relay.capacities["EPD"].kv_tokens == ((8 - 2 - 4 - 1) << 20) // 512  # bytes a token
+    assert {4 * 2048, 99} <= set(rows)  # a full batch of patches, and a full step
+
+    monkeypatch.setattr(Cramped, "most_rows", 98)
+    with pytest.raises(ConfigError, match="lower max_num_batched_tokens"):
+        relay_of(model, ["D"], gpu, max_num_batched_tokens=99)
+
+
+def test_where_triton_fails_the_torch_path_is_taken_and_named(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "epd.kernels.cuda.ops", None)
+    with caplog.at_level(logging.WARNING):
+        assert not gpu_kernels(CPU, torch.float16).replayable
+    assert "Triton does not work" in caplog.text
