@@ -1,0 +1,57 @@
+"""transformers, on the same weights and requests."""
+
+from statistics import mean
+
+import torch
+import transformers
+
+from gpu_check import limits
+from gpu_check.workload import IMAGE_PAD
+
+
+class Transformers:
+    def __init__(self, work):
+        self._work = work
+        load = transformers.AutoModelForImageTextToText.from_pretrained
+        self._model = load(work.folder, dtype=work.dtype).to(work.device)
+
+    @torch.no_grad()
+    def embedding_error(self, ask, ours):
+        """Relative to the embeddings' size."""
+        theirs = self._model.model.get_image_features(**self._pixels(ask)).pooler_output[0]
+        return float((ours - theirs.float().cpu()).norm() / theirs.float().norm())
+
+    @torch.no_grad()
+    def logprob_error(self, ask):
+        """The mean over epd's tokens, which transformers is given: no near tie can part them."""
+        device, tokens = self._work.device, ask.token_ids
+        ids = torch.tensor([[*ask.prompt.token_ids, *tokens[:-1]]], device=device)
+        inputs = self._pixels(ask)
+        if inputs:
+            inputs["mm_token_type_ids"] = (ids == IMAGE_PAD).int()
+        self._model.model.rope_deltas = None  # it keeps the last prompt's
+        logits = self._model(ids, **inputs, use_cache=False, logits_to_keep=len(tokens)).logits
+        theirs = logits[0].float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
+        pairs = zip(ask.tokens, theirs, strict=True)
+        return mean(abs(token.logprobs.chosen - other) for token, other in pairs)
+
+    def speed(self, streams):
+        """Tokens a second of one batch, with the prompts' time included."""
+        work, count = self._work, self._work.scale.stream_answer
+        prompts = [ask.prompt.token_ids for ask in work.streams(streams, seed=1000)]
+        ids = torch.tensor(prompts, device=work.device)
+
+        def generate(tokens):
+            options = {"do_sample": False, "use_cache": True, "eos_token_id": None}
+            mask = torch.ones_like(ids)
+            self._model.generate(ids, attention_mask=mask, max_new_tokens=tokens, **options)
+
+        generate(count)  # some of its attention kernels are planned anew for each length
+        return streams * count / limits.seconds(work.device, lambda: generate(count))
+
+    def _pixels(self, ask):
+        if not ask.pixels:
+            return {}
+        images = [pixels[0] for pixels in ask.pixels.values()]
+        inputs = self._work.image_processor()(images, return_tensors="pt")
+        return dict(inputs.to(self._work.device))
