@@ -4,7 +4,7 @@ from dataclasses import replace
 import openai
 import pytest
 
-from epd.stages.messages import Encode, Generate, SupplyPixels
+from epd.stages.messages import Encode, Encoded, Generate, SupplyPixels
 from tests.support.endpoint import answer_of, at_once, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
@@ -21,13 +21,22 @@ def parts_encoded(worker):
     return sum(map(len, worker.batches))
 
 
-def tamper_once(worker, change):
+def reorder(worker, change):
+    """Prefill gets the first request's handles only when all are there, and as `change` has them."""
+    held = []
+
     def tamper(command):
-        if not isinstance(command, Generate):
+        if not isinstance(command, Generate | Encoded):
             return command
-        worker.tamper = lambda command: command
-        params = replace(command.params, ec_items=change(command.params.ec_items))
-        return replace(command, params=params)
+        held.append(command)
+        if isinstance(command, Encoded) and command.last:
+            worker.tamper = lambda command: command
+            generate, *events = held
+            parts = change([part for event in events for part in event.parts.items()])
+            coming = frozenset(mm_hash for (mm_hash, _), _ in parts)
+            commands = replace(generate, coming=coming), replace(command, parts=dict(parts))
+            worker.worker.submit(commands)
+        return None
 
     worker.tamper = tamper
 
@@ -53,14 +62,14 @@ def test_parts_of_different_requests_share_a_batch(server, tiny_oracle):
 
 def test_p3_items_are_matched_by_hash_and_not_by_position(server, tiny_oracle):
     messages = ask(noise(), noise(), "?")
-    tamper_once(server.local["P0"], lambda items: dict(reversed(items.items())))
+    reorder(server.local["P0"], lambda parts: parts[::-1])
     assert server.answer(messages) == tiny_oracle.greedy(messages)
     assert count(server.local["E0"], Encode) == 1
 
 
 def test_p3_a_missing_item_goes_through_encode_again(server, tiny_oracle):
-    messages = ask(noise(), noise(), "?")
-    tamper_once(server.local["P0"], lambda items: dict(list(items.items())[1:]))
+    messages = ask(noise(), noise(), "?", detail="low")
+    reorder(server.local["P0"], lambda parts: parts[1:])
     assert server.answer(messages) == tiny_oracle.greedy(messages)
     assert count(server.local["E0"], Encode) == 2
 
