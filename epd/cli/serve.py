@@ -28,9 +28,7 @@ def serve(
     limit_mm_per_prompt: Annotated[
         str | None, Option(help='[default: {"image": 128, "video": 8}]')
     ] = None,
-    allowed_local_media_path: Annotated[
-        str | None, Option(help="The folder that file:// URLs may name.")
-    ] = None,
+    allowed_local_media_path: options.AllowedLocalMediaPath = None,
     allowed_media_domains: options.AllowedMediaDomains = None,
     allowed_origins: Annotated[
         list[str] | None, Option(help="Web pages that may call the server (CORS).")

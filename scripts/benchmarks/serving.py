@@ -103,7 +103,9 @@ async def compare(contestants, measures, rounds):
     medians = {f: {n: statistics.median(v) for n, v in by.items()} for f, by in samples.items()}
     for figure, by_name in medians.items():
         first, *_ = by_name.values()
-        cells = (f"{n} {v:.4g} ({first / v if v else float('inf'):.3g})" for n, v in by_name.items())
+        cells = (
+            f"{n} {v:.4g} ({first / v if v else float('inf'):.3g})" for n, v in by_name.items()
+        )
         print(f"  {figure:42}", *cells, sep="   ", flush=True)
     return medians
 
@@ -165,7 +167,10 @@ async def against_one_encoder(stack, precision, rounds):
     roles = {"E": {"num_cpus": 1}}
     # Ray is told of a third CPU, or prefill and decode would find none left to ask for.
     stack.enter_context(mock.patch.dict(os.environ, RAY_OVERRIDE_RESOURCES='{"CPU": 3}'))
-    both = {t: stack.enter_context(epd(precision, topology=t, roles=roles)) for t in ("2E1P1D", "1E1P1D")}
+    both = {
+        t: stack.enter_context(epd(precision, topology=t, roles=roles))
+        for t in ("2E1P1D", "1E1P1D")
+    }
     await compare(both, [partial(photograph, picture_size=(1024, 512))], rounds)  # nine tiles
 
 

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
-_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+_QUIET = [
+    f"--disable-{name}"
+    for name in ("gpu", "quic", "background-networking", "sync", "component-update")
+]
 
 
 @contextmanager
