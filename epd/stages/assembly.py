@@ -134,7 +134,10 @@ def assemble_follower(family: Family, config: Config, seat: Seat) -> Follower:
 
 
 def _open_transfers(config: Config, seat: Seat) -> Transfers:
-    transfers = Transfers(seat.id, config.transport, config.lease_seconds, time.monotonic)
+    enter = partial(torch.cuda.set_device, seat.device) if seat.device.type == "cuda" else None
+    transfers = Transfers(
+        seat.id, config.transport, config.lease_seconds, time.monotonic, enter_gpu=enter
+    )
     if transfers.reach.nixl:  # enough to take a fast link about as long as a poll
         nbytes = (8 if seat.on_cpu else 64) << 20
         transfers.measure_links(

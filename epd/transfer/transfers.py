@@ -1,6 +1,7 @@
 """One process's transports, and the exports and pulls that use them."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -39,9 +40,15 @@ class Transfers:
         timeout: float,
         clock: Callable[[], float],
         shm_folder: Path | None = None,
+        enter_gpu: Callable[[], None] | None = None,
     ) -> None:
+        """A worker with a GPU gives `enter_gpu`, which makes that the calling thread's device.
+
+        UCX calls CUDA on whichever thread drives it, and a new thread has no CUDA context.
+        """
         self.leases = LeaseTable()
-        self._agent = agent = _open_nixl(name, self.leases, transport)
+        self._agent = agent = _open_nixl(name, self.leases, transport, enter_gpu is not None)
+        self._enter_gpu = enter_gpu or (lambda: None)
         self._shm = None if transport == "inline" else SharedMemory(shm_folder or default_folder())
         self._clock = clock
         self._departed: set[str] = set()
@@ -73,7 +80,7 @@ class Transfers:
             if not self.pulls.staging:
                 logger.warning(
                     "NIXL cannot register GPU memory (%s), so tensors are staged through host "
-                    "memory. Does UCX_TLS leave out cuda_copy?",
+                    "memory. UCX_LOG_LEVEL=debug shows whether UCX's CUDA module loads.",
                     error,
                 )
             region.place = replace(region.place, staged=True)
@@ -104,6 +111,7 @@ class Transfers:
         """
         self._departed.update(departed)
         if self._agent and joined:
+            self._enter_gpu()
             self._connecting_until = self._clock() + _CONNECT_SECONDS
             for name, metadata in joined.items():
                 with suppress(TransferFailed):
@@ -116,6 +124,7 @@ class Transfers:
 
     def poll(self) -> bool:
         """Make progress. Returns whether a lease ended, or a pull ended or failed."""
+        self._enter_gpu()
         if self._shm and self._clock() >= self._next_sweep:
             self._next_sweep = self._clock() + _SWEEP_SECONDS
             self._shm.sweep()
@@ -134,13 +143,16 @@ class Transfers:
         self.agents = self.agents | {self.name: agent.metadata()}
 
 
-def _open_nixl(name: str, leases: LeaseTable, transport: str) -> NixlAgent | None:
+def _open_nixl(name: str, leases: LeaseTable, transport: str, on_gpu: bool) -> NixlAgent | None:
     if transport not in ("auto", "nixl"):
         return None
+    if on_gpu:  # without NVLink UCX would read by TCP, even between two processes on one GPU
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
     try:
         return NixlAgent(name, leases)
     except Exception as error:  # not installed, or without a backend that works here
         if transport == "nixl":
             raise ConfigError(f"transport is nixl, but NIXL cannot be used ({error}).") from error
-        logger.info("%s cannot use NIXL (%s), and uses shared memory.", name, error)
+        level = logging.WARNING if on_gpu else logging.INFO
+        logger.log(level, "%s cannot use NIXL (%s), and uses shared memory.", name, error)
         return None

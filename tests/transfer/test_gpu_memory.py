@@ -1,7 +1,10 @@
 """A `GpuRegion` over host memory: its copies are real, and NIXL refuses to register it."""
 
 import itertools
+import os
+import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -97,6 +100,42 @@ def test_a_gpus_pool_is_registered_and_named_under_its_own_index(tmp_path):
     [piece] = side.export([2])[0].pieces
     assert calls == [([(side.blocks.data_ptr(), 8 * BLOCK, 1, "")], "VRAM")]
     assert (piece.memory, piece.device_index) == ("VRAM", 1)
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, "on"), ("off", "off")])
+def test_ucx_is_told_to_read_over_cuda_ipc_before_it_starts(tmp_path, given, used):
+    name, seen = "UCX_CUDA_IPC_ENABLE_GET_ZCOPY", []
+    with (
+        mock.patch.dict(os.environ, {name: given} if given else {}),
+        mock.patch("epd.transfer.transfers.NixlAgent", lambda *_: seen.append(os.getenv(name))),
+    ):
+        Transfers("D0", "nixl", 60, time.monotonic, tmp_path, enter_gpu=lambda: None)
+    assert seen == [used]
+
+
+def test_each_thread_enters_the_gpu_before_it_drives_nixl(tmp_path):
+    thread, calls = threading.local(), []
+    with mock.patch.dict(os.environ), mock.patch("epd.transfer.transfers.NixlAgent") as kind:
+        transfers = Transfers(
+            "D0", "nixl", 60, time.monotonic, tmp_path, lambda: setattr(thread, "entered", True)
+        )
+    for method in (kind().connect, kind().notifications):
+        method.side_effect = lambda *_: calls.append(hasattr(thread, "entered")) or []
+    for drive in (lambda: transfers.link({"P0": b""}, []), transfers.poll):
+        (fresh := threading.Thread(target=drive)).start()
+        fresh.join()
+    assert calls == [True, True]
+
+
+def test_a_gpu_worker_without_nixl_warns(tmp_path, caplog):
+    """NIXL does not start at all if there is a GPU and UCX_TLS leaves out CUDA."""
+    refusal = mock.patch("epd.transfer.transfers.NixlAgent", side_effect=RuntimeError("UCX_TLS"))
+    with mock.patch.dict(os.environ), refusal:
+        Transfers("E0", "auto", 60, time.monotonic, tmp_path)
+        Transfers("D0", "auto", 60, time.monotonic, tmp_path, enter_gpu=lambda: None)
+    assert [r.getMessage() for r in caplog.records if r.levelname == "WARNING"] == [
+        "D0 cannot use NIXL (UCX_TLS), and uses shared memory."
+    ]
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
