@@ -1,15 +1,31 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.process import ROOT
 
 pytestmark = pytest.mark.slow
 
-# What torch, Triton, transformers and pytest do not bring.
-ABSENT = ["ray", "nixl", "av", "fastapi", "pydantic", "blake3", "psutil", "llguidance"]
+
+def modules_beyond(*names):
+    """The installed ones that these distributions do not bring."""
+    brought, pending = {"epd"}, list(names)
+    while pending:
+        if (name := canonicalize_name(pending.pop())) not in brought:
+            brought.add(name)
+            needs = map(Requirement, metadata.requires(name) or ())
+            pending += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
+    owners = metadata.packages_distributions()
+    return [
+        module
+        for module in owners.keys() - {"__pycache__"}
+        if not brought & set(map(canonicalize_name, owners[module]))
+    ]
 
 
 def gpu_check(*arguments, **env):
@@ -28,7 +44,10 @@ def test_without_a_gpu_it_says_so_and_fails():
 
 
 def test_it_rehearses_with_only_the_bare_packages(tmp_path):
-    hide = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
+    # Whether pydantic comes with them depends on their versions.
+    absent = [*modules_beyond("torch", "triton", "transformers", "pytest"), "pydantic"]
+    assert {"PIL", "ray"} <= set(absent)
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
     result = gpu_check("--rehearse", PYTHONPATH=str(tmp_path))
     assert result.returncode == 0, result.stdout + result.stderr

@@ -5,8 +5,22 @@ from statistics import mean
 import torch
 import transformers
 
+from epd.models.recipe import CLIP_STATISTICS
 from gpu_check import limits
-from gpu_check.workload import IMAGE_PAD
+from gpu_check.workload import IMAGE_PAD, PATCH, UNIT
+
+
+def processed(pixels):
+    """What Qwen's processor, which needs Pillow, makes of an image that needs no resizing."""
+    rows, columns = (side // UNIT for side in pixels.shape[:2])
+    centre, spread = (torch.tensor(CLIP_STATISTICS[key]) for key in ("image_mean", "image_std"))
+    values = (torch.from_numpy(pixels) / 255 - centre) / spread
+    patches = values.view(rows, 2, PATCH, columns, 2, PATCH, 3).permute(0, 3, 1, 4, 6, 2, 5)
+    frames = torch.stack([patches, patches], dim=5)
+    return {
+        "pixel_values": frames.flatten(0, 3).flatten(1),
+        "image_grid_thw": torch.tensor([[1, 2 * rows, 2 * columns]]),
+    }
 
 
 class Transformers:
@@ -52,6 +66,5 @@ class Transformers:
     def _pixels(self, ask):
         if not ask.pixels:
             return {}
-        images = [pixels[0] for pixels in ask.pixels.values()]
-        inputs = self._work.image_processor()(images, return_tensors="pt")
-        return dict(inputs.to(self._work.device))
+        [[image]] = ask.pixels.values()
+        return {name: value.to(self._work.device) for name, value in processed(image).items()}

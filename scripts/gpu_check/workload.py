@@ -1,5 +1,6 @@
 """The seeded model, and the requests that every contestant gets."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 from epd.models.checkpoint import Checkpoint
+from epd.models.recipe import CLIP_STATISTICS
 from epd.models.registry import family_class
 from epd.params.prompt import MediaItem, Prompt, Span
 from epd.params.sampling import Sampling
@@ -15,7 +17,8 @@ from tests.support import templates
 from tests.support.relay import Ask
 from tests.support.tiny import byte_tokenizer
 
-UNIT = 28  # pixels a token, each way
+PATCH = 14
+UNIT = 2 * PATCH  # pixels a token, each way
 _MARKERS = ["vision_start", "vision_end", "image_pad", "video_pad", "im_start", "im_end"]
 VISION_START, VISION_END, IMAGE_PAD, VIDEO_PAD, _, END = range(256, 262)
 
@@ -88,12 +91,7 @@ class Workload:
             chat_template=templates.QWEN2,
             eos_token="<|im_end|>",
         ).save_pretrained(self.folder)
-        self.image_processor().save_pretrained(self.folder)
-
-    def image_processor(self):
-        most = 4 * (self.scale.image_side * UNIT) ** 2
-        size = {"shortest_edge": 4 * UNIT**2, "longest_edge": most}
-        return transformers.Qwen2VLImageProcessorPil(size=size)
+        (self.folder / "preprocessor_config.json").write_text(json.dumps(self._processor()))
 
     def text(self, seed, length, answer, **settings):
         ids = np.random.default_rng(seed).integers(0, 256, length).tolist()
@@ -122,6 +120,18 @@ class Workload:
     def streams(self, count, seed):
         scale = self.scale
         return [self.text(seed + n, scale.stream_prompt, scale.stream_answer) for n in range(count)]
+
+    def _processor(self):
+        """transformers could write this only with Pillow, which it does not bring."""
+        most = 4 * (self.scale.image_side * UNIT) ** 2
+        return {
+            "image_processor_type": "Qwen2VLImageProcessor",
+            "patch_size": PATCH,
+            "merge_size": 2,
+            "temporal_patch_size": 2,
+            "size": {"shortest_edge": 4 * UNIT**2, "longest_edge": most},
+            **CLIP_STATISTICS,
+        }
 
     def _config(self):
         scale = self.scale
