@@ -2,11 +2,14 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from unittest import mock
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from epd.engine.runner import Runner
 from tests.support.process import ROOT
 
 pytestmark = pytest.mark.slow
@@ -58,6 +61,25 @@ def test_it_rehearses_with_only_the_bare_packages(tmp_path):
         "actors: not run, for lack of ray",
     ]:
         assert line in result.stdout
+
+
+def test_its_questions_meet_the_same_steps_split_and_unsplit(tmp_path, monkeypatch):
+    """Otherwise 16 bits round differently on a GPU, and the tokens part at the first near tie."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from gpu_check import stages, workload
+
+    work = workload.Workload(workload.TINY, tmp_path, torch.device("cpu"), torch.float32)
+    work.write_model()
+
+    def steps(shares):
+        with (
+            stages.relay(work, shares) as relay,
+            mock.patch.object(Runner, "lead", autospec=True, side_effect=Runner.lead) as lead,
+        ):
+            stages.one_by_one(relay, work.questions())
+        return [[(s.start, s.length) for s in call.args[1].segments] for call in lead.mock_calls]
+
+    assert steps(stages.SHARES) == steps({"EPD": 1.0}) != []
 
 
 @pytest.mark.exhaustive

@@ -98,11 +98,14 @@ class Workload:
         return Ask(Prompt(tuple(ids)), Sampling(max_tokens=answer, temperature=0, **settings))
 
     def image(self, seed, rows, columns, answer, **settings):
-        """Squares of random colour, at a size that needs no resizing, and then some text."""
+        """Squares of random colour, at a size that needs no resizing, and then some text.
+
+        No token comes before it: a split prefill would run that ahead, in a step of its own.
+        """
         ask, name, count = self.text(seed, 9, answer, **settings), f"image {seed}", rows * columns
         cells = np.random.default_rng(seed).integers(0, 256, (1, 4 * rows, 4 * columns, 3), "uint8")
-        ids = VISION_START, *[IMAGE_PAD] * count, VISION_END, *ask.prompt.token_ids
-        item = MediaItem(name, (1, rows, columns), (count,), (Span(1, count),))
+        ids = *[IMAGE_PAD] * count, VISION_END, *ask.prompt.token_ids
+        item = MediaItem(name, (1, rows, columns), (count,), (Span(0, count),))
         pixels = cells.repeat(UNIT // 4, axis=1).repeat(UNIT // 4, axis=2)
         return Ask(Prompt(ids, (item,)), ask.sampling, {name: pixels})
 
