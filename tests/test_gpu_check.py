@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from importlib import metadata
@@ -44,6 +45,22 @@ def test_without_a_gpu_it_says_so_and_fails():
     result = gpu_check()
     assert (result.returncode, result.stdout) == (1, "")
     assert "There is no GPU here" in result.stderr
+
+
+def test_ctrl_c_stops_it(tmp_path):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho started\nexec sleep 20\n")
+    python.chmod(0o755)
+    with subprocess.Popen(
+        ROOT / "scripts/gpu-check",
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHON": str(python)},
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as script:
+        script.stdout.readline()
+        os.killpg(script.pid, signal.SIGINT)  # as a terminal does
+        script.communicate(timeout=5)
+    assert script.returncode
 
 
 def test_it_rehearses_with_only_the_bare_packages(tmp_path):
