@@ -22,7 +22,7 @@ def parts_encoded(worker):
 
 
 def reorder(worker, change):
-    """Prefill gets the first request's handles only when all are there, and as `change` has them."""
+    """Prefill gets the first request's handles all at once, and as `change` has them."""
     held = []
 
     def tamper(command):
