@@ -227,6 +227,9 @@ class Config(_Section):
             tensor_parallel_size=None if role == "E" else last.tensor_parallel_size,
         )
 
+    def step_tokens(self, on_cpu: bool) -> int:
+        return self.max_num_batched_tokens or (512 if on_cpu else 4096)
+
     def ranks(self, role: Role) -> int:
         """Of each replica."""
         return self.role(role).tensor_parallel_size or (

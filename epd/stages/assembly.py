@@ -153,7 +153,7 @@ def _language(
     runner, region, places = _load_shard(family, config, seat, transfers, load)
     peers = [PeerRegion(places[rank], seat.ranks, rank) for rank in range(1, seat.ranks.size)]
     pool = BlockPool(runner.blocks)
-    scheduler = Scheduler(pool, config.max_num_seqs, _step_tokens(config, seat))
+    scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens(seat.on_cpu))
     vocabulary = Vocabulary(checkpoint, model.vocab_size)
     table = load.cache.table if load.cache else None
     engine = Engine(scheduler, runner, vocabulary, table, runs_ahead=not seat.on_cpu)
@@ -172,7 +172,9 @@ def _load_shard(
     decoder = Decoder(family.decoder, Weights.of(family), kernels, ranks)
     graphs = _graphs(config, seat, decoder)
     widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # the others reuse its memory
-    step = partial(largest_step, decoder, widest, config.max_num_seqs, _step_tokens(config, seat))
+    step = partial(
+        largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(seat.on_cpu)
+    )
     blocks = _kv_blocks(family, config, seat, replace(load, work=(*load.work, step)))
     runner = Runner(decoder, min(ranks.all_gather(blocks)), graphs)
     runner.forward(StepInput([Segment(0, 1, [0])], [0], [], [0]), None)  # pages its code in
@@ -185,14 +187,10 @@ def _load_shard(
     return runner, region, [place for place, _ in gathered]
 
 
-def _step_tokens(config: Config, seat: Seat) -> int:
-    return config.max_num_batched_tokens or (512 if seat.on_cpu else 4096)
-
-
 def _graphs(config: Config, seat: Seat, decoder: Decoder) -> Graphs | None:
     if not (seat.gpu and "D" in seat.role and seat.gpu.can_capture(decoder.kernels)):
         return None
-    sizes = buckets(min(config.max_num_seqs, _step_tokens(config, seat)))
+    sizes = buckets(min(config.max_num_seqs, config.step_tokens(seat.on_cpu)))
     return Graphs(seat.gpu.capture, sizes, blocks_for(decoder.config.context))
 
 

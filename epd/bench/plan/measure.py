@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 _REPLICAS = (2, 4, 8)  # that share the cores, after one alone
 _BATCHES = {"core": (4, 16), "GPU": (4, 16, 64)}
 _BATCH_TOKENS = {"core": 8192, "GPU": 131_072}  # of prompts: a larger batch takes too long to fill
-_STEP_TOKENS = {"core": 512, "GPU": 4096}  # the default of max_num_batched_tokens
 _STEPS = 32  # of decode, to time
 _TEXT_ROUNDS = 3
 _PROMPTS = 16  # in a burst that times prefill and the gateway
@@ -34,7 +33,7 @@ async def measure(
     config, worker = Config.model_validate(settings), trial.ask("/cluster")["workers"][0]
     if budget.gpus and worker["device"] == "cpu":
         raise ConfigError("--gpus: the workers found no GPU. Plan for --cores instead.")
-    step_tokens = config.max_num_batched_tokens or _STEP_TOKENS[budget.device]
+    step_tokens = config.step_tokens(on_cpu=not budget.gpus)
     async with connect(trial.url, trial.api_key) as client:
         probe = _Probe(trial, client, workload, step_tokens)
         [text] = await probe.warm_up()
