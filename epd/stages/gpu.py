@@ -1,5 +1,6 @@
 """What a rank asks of its GPU besides arithmetic: an account of its memory, and graphs."""
 
+import gc
 from collections.abc import Callable, Iterable
 
 import torch
@@ -56,6 +57,8 @@ class Gpu:
         return graph.replay
 
     def _reserved(self) -> int:
+        # A graph that ends frees cuBLAS's workspace for its stream, which later graphs would share.
+        gc.collect()
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)

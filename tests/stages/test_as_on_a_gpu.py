@@ -1,8 +1,10 @@
 """Workers that run ahead and pad their steps, as they do on a GPU, give the same answers."""
 
+import gc
 import logging
 import sys
 import threading
+import weakref
 from contextlib import closing, contextmanager
 from unittest import mock
 
@@ -17,6 +19,7 @@ from epd.kernels.select import gpu_kernels
 from epd.params.sampling import Sampling
 from epd.stages import assembly
 from epd.stages.assembly import Seat
+from epd.stages.gpu import Gpu
 from epd.stages.messages import Release
 from epd.transfer.tensors import GpuRegion, region_of
 from tests.support.bare import Bare
@@ -215,6 +218,22 @@ def test_the_pool_is_the_share_less_what_is_loaded_and_what_the_profile_took(mod
     monkeypatch.setattr(Cramped, "most_rows", 98)
     with pytest.raises(ConfigError, match="lower max_num_batched_tokens"):
         relay_of(model, ["D"], gpu, max_num_batched_tokens=99)
+
+
+def test_the_profiles_graph_ends_with_it_even_in_a_cycle():
+    def profile():
+        graph = PretendGpu()
+        graph.cycle = graph
+        graphs.append(weakref.ref(graph))
+
+    graphs = []
+    gc.disable()
+    try:
+        with mock.patch("torch.cuda"):
+            Gpu(CPU, 1.0).peak([profile])
+        assert graphs[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_where_triton_fails_the_torch_path_is_taken_and_named(monkeypatch, caplog):
