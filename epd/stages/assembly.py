@@ -45,6 +45,14 @@ from epd.transfer.transfers import Transfers
 
 _CACHE_BYTES = 256 << 20
 _CACHED_TOKENS = 32_768
+_SHARE_TOO_SMALL = (
+    "A worker's share of its GPU does not hold its weights and its largest step. Raise its "
+    "num_gpus or tensor_parallel_size, or lower max_num_batched_tokens, max_num_seqs or max_pixels."
+)
+_SHARE_TAKEN = (
+    "A worker's KV pool fits its share of the GPU, but that memory is not free. nvidia-smi shows "
+    "what else uses the GPU. Stop that, or lower --gpu-memory-utilization."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,18 +80,14 @@ class _Load:
 
 
 @contextmanager
-def _fitting() -> Iterator[None]:
+def _fitting(message: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise ConfigError(
-            "A worker's share of its GPU does not hold its weights and its largest step. Raise its "
-            "num_gpus or tensor_parallel_size, or lower max_num_batched_tokens, max_num_seqs or "
-            "max_pixels."
-        ) from error
+        raise ConfigError(message) from error
 
 
-@_fitting()
+@_fitting(_SHARE_TOO_SMALL)
 def assemble(family: Family, config: Config, seat: Seat) -> tuple[Pipeline, Capacity]:
     """For rank 0. An encoder loads only the vision tower, and the other stages only the decoder."""
     transfers = _open_transfers(config, seat)
@@ -125,7 +129,7 @@ def assemble(family: Family, config: Config, seat: Seat) -> tuple[Pipeline, Capa
     return pipeline, Capacity(kv_tokens, " and ".join(dict.fromkeys(kernel_names)), transfers.reach)
 
 
-@_fitting()
+@_fitting(_SHARE_TOO_SMALL)
 def assemble_follower(family: Family, config: Config, seat: Seat) -> Follower:
     """For every other rank, while rank 0 runs `assemble`."""
     transfers = _open_transfers(config, seat)
@@ -174,7 +178,8 @@ def _load_shard(
     widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # the others reuse its memory
     step = partial(largest_step, decoder, widest, config.max_num_seqs, _step_tokens(config, seat))
     blocks = _kv_blocks(family, config, seat, replace(load, work=(*load.work, step)))
-    runner = Runner(decoder, min(ranks.all_gather(blocks)), graphs)
+    with _fitting(_SHARE_TAKEN):
+        runner = Runner(decoder, min(ranks.all_gather(blocks)), graphs)
     runner.forward(StepInput([Segment(0, 1, [0])], [0], [], [0]), None)  # pages its code in
     finish(seat.device)
     transfers.register(region := region_of(runner.kv))

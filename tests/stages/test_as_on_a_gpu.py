@@ -220,6 +220,12 @@ def test_the_pool_is_the_share_less_what_is_loaded_and_what_the_profile_took(mod
         relay_of(model, ["D"], gpu, max_num_batched_tokens=99)
 
 
+def test_a_share_that_others_have_taken_is_not_called_too_small(models, monkeypatch):
+    monkeypatch.setattr(assembly, "Runner", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(ConfigError, match="not free"):
+        relay_of(models("qwen2_5_vl"), ["D"], max_num_batched_tokens=9)
+
+
 def test_the_profiles_graph_ends_with_it_even_in_a_cycle():
     def profile():
         graph = PretendGpu()
