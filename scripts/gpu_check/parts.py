@@ -79,7 +79,9 @@ def _start_kernel_tests(dtype):
 
 
 def unsplit(work, report, found):
-    bandwidth, throughput = limits.bandwidth(work), limits.matrix_throughput(work)
+    # In this order, or cuBLAS's lasting workspace is cut from the copy's 4 GiB and keeps them all.
+    throughput, bandwidth = limits.matrix_throughput(work), limits.bandwidth(work)
+    torch.cuda.empty_cache()
     report.note("limits", f"{bandwidth / 1e9:,.0f} GB/s, {throughput / 1e12:,.1f} TFLOP/s")
     found.embeddings = stages.embeddings(work, work.questions()[0])
     with stages.relay(work, {"EPD": 1.0}) as relay:
