@@ -83,6 +83,7 @@ def test_it_rehearses_with_only_the_bare_packages(tmp_path):
 def test_its_questions_meet_the_same_steps_split_and_unsplit(tmp_path, monkeypatch):
     """Otherwise 16 bits round differently on a GPU, and the tokens part at the first near tie."""
     monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.setattr("epd.transfer.exports.SMALL_BYTES", 0)  # pulled, as at full size
     from gpu_check import stages, workload
 
     work = workload.Workload(workload.TINY, tmp_path, torch.device("cpu"), torch.float32)
