@@ -1,5 +1,6 @@
 """The thin Ray actor around one rank. The gateway imports this, so torch is imported late."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
     from epd.stages.follower import Follower
     from epd.stages.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,13 @@ class RankActor:
         if self._device.type == "cuda":
             gpu = Gpu(self._device, need.num_gpus, need.ranks)
             gpu.confine()
+        elif need.num_gpus:
+            logger.warning(
+                "%s was given a GPU, but torch %s can use none, so it runs on the CPU. It needs a "
+                "CUDA build of torch, and a driver that is new enough for that.",
+                self._id,
+                torch.__version__,
+            )
         seat = Seat(self._id, need.role, self._device, getattr(torch, dtype), gpu, group)
         capacity, agents = None, {}
         if group.rank:
