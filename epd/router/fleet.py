@@ -171,7 +171,10 @@ class Fleet:
                         self._traces.observe(member.worker.info.id, member.clock.offset, event)
                     attempt = self._attempts.get(event.request_id)
                     if attempt and attempt in member.work and not isinstance(event, Timed):
-                        attempt.hear(member, event)
+                        try:
+                            attempt.hear(member, event)
+                        except Exception as error:  # or all of the worker's requests would hang
+                            attempt.fail(error)
         except WorkerLost as error:
             self._bury(member, error)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import openai
 import pytest
 
-from epd.stages.messages import Generate, Release, Renew, Reserve
+from epd.stages.messages import Encoded, Generate, Release, Renew, Reserve, SupplyPixels
 from tests.support.endpoint import answer_of, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
@@ -115,7 +115,7 @@ def test_h4_a_client_leaves_while_queued(tiny):
 
 def test_a_waiting_request_takes_over_an_image_whose_sender_left(server, tiny_oracle):
     encoder, messages = server.local["E0"], ask(noise(), "?")
-    encoder.tamper = lambda command: None if hasattr(command, "parts") else command
+    encoder.tamper = lambda command: None if isinstance(command, SupplyPixels) else command
     with ThreadPoolExecutor(1) as pool:
         with client_that_leaves(server, messages, stream=False):
             wait_until(lambda: len(encoder.commands) == 2)
@@ -166,7 +166,7 @@ def test_f2_kv_whose_lease_ended_before_the_pull_is_computed_again(server, tiny_
 @pytest.mark.parametrize("worker_id", ["E0", "P0"])
 def test_a_forward_pass_that_raises_fails_its_requests_and_not_the_worker(server, worker_id):
     def spoil(command):
-        if hasattr(command, "parts"):
+        if isinstance(command, SupplyPixels):
             return replace(command, parts=[replace(p, shape=(1, 2, 512, 3)) for p in command.parts])
         if isinstance(command, Generate):
             return replace(command, job=replace(command.job, generated=(10**6,)))
@@ -178,3 +178,16 @@ def test_a_forward_pass_that_raises_fails_its_requests_and_not_the_worker(server
         server.chat(messages)
     worker.tamper = lambda command: command
     assert server.chat(messages).usage.completion_tokens == 32
+
+
+def test_an_error_in_passing_an_event_on_fails_its_request_alone(server):
+    def refuse(command):
+        if isinstance(command, Encoded):
+            raise RuntimeError("It cannot be sent.")
+        return command
+
+    server.local["P0"].tamper = refuse
+    with pytest.raises(openai.InternalServerError):
+        server.chat(ask(noise(), "?"))
+    server.local["P0"].tamper = lambda command: command
+    assert server.chat(ask(noise(), "?")).usage.completion_tokens == 32
