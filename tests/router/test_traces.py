@@ -81,7 +81,7 @@ def test_a_trace_tells_how_its_request_ended(server, monkeypatch):
             assert state("left") == "running"
         wait_until(lambda: state("left") == "cancelled")
     server.assert_nothing_held()
-    monkeypatch.setattr("epd.engine.engine.sample", None)
+    monkeypatch.setattr("epd.engine.sampler._choose", None)
     server.refusal(ask("?"), status=500, request_id="broken")
     assert state("broken") == "failed"
 

@@ -98,7 +98,7 @@ def test_a_client_that_stops_reading_holds_no_worker_and_loses_nothing(server):
 def test_an_error_in_mid_stream_is_an_error_event(server, monkeypatch):
     with server.local["D0"].compute.shut():
         stream = server.chat(ask("?"), stream=True)
-        monkeypatch.setattr("epd.engine.engine.sample", None)
+        monkeypatch.setattr("epd.engine.sampler._choose", None)
     assert next(stream).choices
     with pytest.raises(openai.APIError, match="TypeError"):
         list(stream)

@@ -8,6 +8,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
@@ -173,7 +174,8 @@ def test_auto_reads_the_calls_that_a_model_makes(models, monkeypatch):
     said = 'On it.\n<tool_call>\n{"name": "rest", "arguments": {"a": "}"}}\n</tool_call><|im_end|>'
     script = model.oracle.tokenizer.encode(said)
     monkeypatch.setattr(
-        "epd.engine.engine.sample", lambda _, draws: [(script[len(d.output)], None) for d in draws]
+        "epd.engine.sampler._choose",
+        lambda _, draws: torch.tensor([script[len(d.output)] for d in draws]),
     )
     strict = {"name": "rest", "strict": True, "parameters": {"type": "object"}}
     with serve_locally(model.folder) as server:
