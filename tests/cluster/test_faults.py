@@ -222,7 +222,7 @@ def test_shutting_down_lets_open_requests_finish_and_takes_no_more(tiny):
 
 def test_requests_go_where_their_items_and_prefixes_are(tiny):
     def workers(*content):
-        completion = server.chat(ask(*content), 2)
+        completion = server.chat(ask(*content, detail="low"), 2)  # tiles would fan out
         return {span["name"]: span["worker"] for span in server.spans(completion)}, completion
 
     with serve_locally(tiny, "2E2P2D") as server:
@@ -233,7 +233,7 @@ def test_requests_go_where_their_items_and_prefixes_are(tiny):
         )
         for index in (1, 1, 0, 0, 1):
             again, completion = workers(images[index], "And then?")
-            assert (again["prefill"], cached_tokens(completion) > 100) == (
+            assert (again["prefill"], cached_tokens(completion) >= 16) == (
                 firsts[index]["prefill"],
                 True,
             )

@@ -40,6 +40,17 @@ def test_p7_cold_and_warm_in_chunks(model, topology):
         assert answers(server) == expected(model)
 
 
+def test_int8_is_near_float32_and_the_same_split_and_unsplit(model):
+    def served(topology, **settings):
+        with serve_locally(model.folder, topology, **settings) as server:
+            choice = server.chat(CONVERSATIONS[1], 8, logprobs=True).choices[0]
+        return choice.token_ids, choice.logprobs.content[0].logprob
+
+    (split, rounded), (unsplit, _) = (served(t, quantization="int8") for t in ("1E1P1D", "1EPD"))
+    assert split == unsplit
+    assert 1e-5 < abs(rounded - served("1EPD")[1]) < 0.3
+
+
 def test_decode_needs_the_delta_and_no_position_ids(qwen, monkeypatch):
     def with_params(**changes):
         def tamper(command):
