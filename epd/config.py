@@ -214,9 +214,9 @@ class Config(_Section):
 
     def role(self, role: Role) -> RoleConfig:
         """One that scaling brings in, and that `roles` leaves out, follows its stages' roles."""
-        if role in self.roles or role in self.replicas:
+        olds = [old for stage in role for old in self.replicas if stage in old]
+        if role in self.roles or role in self.replicas or len(olds) < len(role):
             return self.roles.get(role, RoleConfig())
-        olds = [next(old for old in self.replicas if stage in old) for stage in role]
         cpus = [(self.role(old).num_cpus or 0) / len(old) for old in olds]
         memory = [self.role(old).memory_bytes or 0 for old in set(olds)]
         last = self.role(olds[-1])

@@ -101,3 +101,8 @@ def test_the_manual_lists_every_key_and_no_other():
     manual = (ROOT / "docs/configuration.md").read_text()
     listed = set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
     assert listed == {*Config.model_fields, *RoleConfig.model_fields}
+
+
+@pytest.mark.parametrize("topology", ["1P", "1D", "1PD", "1E1P"])
+def test_a_topology_that_leaves_stages_out_has_settings_for_every_role(topology):
+    assert Config(topology=topology).role("EPD") == RoleConfig()
