@@ -3,6 +3,7 @@ from functools import cache, cached_property
 import pytest
 from hypothesis import settings
 
+from epd.cluster.process import keep_freed_memory
 from epd.models.hub import open_model
 from tests.support import gpu, real  # noqa: F401 - gpu must come before anything imports Triton
 from tests.support.local import serve_locally
@@ -11,6 +12,7 @@ from tests.support.tiny import QWENS, WRITERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+keep_freed_memory()  # page faults would be much of the oracle's time
 
 
 class TinyModel:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
+from epd.cluster import pipe
 from epd.cluster.placement import Need
 from epd.cluster.process import keep_freed_memory, show_gpus, tune_process, use_interface
 from epd.config import Config
@@ -37,6 +39,7 @@ class RankActor:
     _worker: "Worker"  # on rank 0
     _rank: "Worker | Follower"
     _gauge: Gauge | None
+    _pipe: socket.socket | None = None
 
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
@@ -115,8 +118,16 @@ class RankActor:
     def submit(self, commands: list[Command]) -> None:
         self._worker.submit(commands)
 
+    def open_pipe(self, path: str) -> bool:
+        self._pipe = pipe.connect(path)
+        return self._pipe is not None
+
     def events(self) -> Iterator[list[Event]]:
-        yield from self._worker.events()
+        """With a pipe, this stream brings only the error that ends it."""
+        if self._pipe:
+            pipe.send(self._pipe, self._worker.events())
+        else:
+            yield from self._worker.events()
 
     def load(self) -> Load:
         return self._worker.load()

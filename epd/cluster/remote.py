@@ -7,6 +7,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from epd.cluster import pipe
 from epd.errors import WorkerLost
 from epd.router.workers import WorkerInfo
 from epd.stages.messages import Command, Counts, Event, Load
@@ -33,7 +34,12 @@ class RemoteWorker:
 
     async def events(self) -> AsyncIterator[list[Event]]:
         with _as_lost():
-            async for ready in self._leader.events.remote():
+            end = await pipe.offer(self._leader.open_pipe.remote)
+            stream = self._leader.events.remote()
+            if end:
+                async for events in pipe.receive(end):
+                    yield events
+            async for ready in stream:
                 yield await ready
         raise WorkerLost("its events ended")
 

@@ -69,6 +69,7 @@ class TestDefaults:
         )
         assert completion.choices[0].message.parsed.animal == "cat"
 
+    @pytest.mark.exhaustive
     def test_guidellm_completes_an_image_benchmark(self, default, tmp_path):
         report = tmp_path / "report.json"
         command = [

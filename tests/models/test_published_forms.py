@@ -241,10 +241,14 @@ def test_a_rank_loads_only_its_share(tmp_path):
             self.elements += weight.numel()
             return super().place(weight)
 
+        def lookup(self, table):
+            self.elements += table.numel()
+            return super().lookup(table)
+
     def loaded(size):
         (ranks := Ranks()).size, kernels = size, Counting(torch.device("meta"), torch.bfloat16)
-        decoder = Decoder(family.decoder, weights, kernels, ranks)
-        return kernels.elements + decoder._table.numel()
+        Decoder(family.decoder, weights, kernels, ranks)
+        return kernels.elements
 
     family = published(tmp_path, "Qwen2VL")
     with torch.device("meta"):

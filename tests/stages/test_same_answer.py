@@ -39,6 +39,8 @@ def test_every_topology_gives_transformers_tokens(tiny, tiny_oracle, topology):
 def test_a_chunk_may_end_inside_an_image(tiny, tiny_oracle):
     messages = ask(A, "?", detail="low")
     with serve_locally(tiny, max_num_batched_tokens=5) as server:
+        server.chat(ask("First", A, detail="low"), 1)  # or text might run ahead of the encoder
+        server.local["P0"].batches.clear()
         assert server.answer(messages) == tiny_oracle.greedy(messages)
         rows = [len(batch.step.media_rows) for batch in server.local["P0"].batches]
     assert [count for count in rows if count] == [2, 5, 5, 4]
