@@ -12,6 +12,7 @@
 #define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
 #define FEWEST_ROWS 24  // in a block, or the weights would be read too often
 #define MOST_ROWS 192
+#define LEAD_BYTES 384  // how far ahead a product of one or two rows fetches its weights
 
 int panel_width(void) { return LANES; }
 int panel_depth(void) { return DEPTH; }
@@ -63,9 +64,16 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int c = 0; c < panels; c++) s[r][c] = (sums){0};
   for (i64 k = 0; k < depth; k += STEP) {
-    if (rows > 2)
+    if (rows > 2) {
       UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
         __builtin_prefetch(ahead + k * LANES * panels / 2 + i, 0, 2);
+    } else {  // a panel is too short for the hardware to get up to speed, so lead on to the next
+      i64 at = k * LANES + LEAD_BYTES / sizeof(weight);
+      if (at >= depth * LANES) at += (PANELS - 1) * depth * LANES;
+      UNROLL for (int c = 0; c < panels; c++)
+        UNROLL for (int i = 0; i < STEP * LANES; i += 64 / sizeof(weight))
+          __builtin_prefetch(w + c * depth * LANES + at + i);
+    }
     UNROLL for (int j = 0; j < STEP; j += DEPTH)
       UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int c = 0; c < panels; c++)
