@@ -2,9 +2,10 @@
 
 import logging
 import os
-import socket
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,11 +40,11 @@ class RankActor:
     _worker: "Worker"  # on rank 0
     _rank: "Worker | Follower"
     _gauge: Gauge | None
-    _pipe: socket.socket | None = None
 
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
         self._id, self._need, self._index = worker_id, need, index
+        self._pipe = ExitStack()
 
     @property
     def _device(self) -> "torch.device":
@@ -119,14 +120,13 @@ class RankActor:
         self._worker.submit(commands)
 
     def open_pipe(self, path: str) -> bool:
-        self._pipe = pipe.connect(path)
-        return self._pipe is not None
+        if end := pipe.connect(path):
+            self._worker.divert(partial(pipe.send, self._pipe.enter_context(end)))
+        return end is not None
 
     def events(self) -> Iterator[list[Event]]:
         """With a pipe, this stream brings only the error that ends it."""
-        if self._pipe:
-            pipe.send(self._pipe, self._worker.events())
-        else:
+        with self._pipe:
             yield from self._worker.events()
 
     def load(self) -> Load:

@@ -1,7 +1,7 @@
 """Events from a worker on the gateway's own host, through a Unix socket.
 
 Each item of a Ray stream costs some 4 ms of CPU in a dozen threads. On shared cores they interrupt
-the step that follows, which is then a third slower.
+the step that follows, and decode loses a quarter of its speed.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import pickle
 import socket
 import struct
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing, suppress
 
 from epd.stages.messages import Event
@@ -44,11 +44,10 @@ def connect(path: str) -> socket.socket | None:
     return end
 
 
-def send(end: socket.socket, steps: Iterable[list[Event]]) -> None:
-    with end:
-        for events in steps:
-            data = pickle.dumps(events, pickle.HIGHEST_PROTOCOL)
-            end.sendall(_LENGTH.pack(len(data)) + data)
+def send(end: socket.socket, events: list[Event]) -> None:
+    data = pickle.dumps(events, pickle.HIGHEST_PROTOCOL)
+    with suppress(OSError):  # the gateway has done with this worker
+        end.sendall(_LENGTH.pack(len(data)) + data)
 
 
 async def receive(end: socket.socket) -> AsyncIterator[list[Event]]:

@@ -29,6 +29,7 @@ class Worker:
         self._changed = threading.Condition(lock)  # wakes the step loop
         self._alert = threading.Condition(lock)  # wakes the watch loop
         self._outbox: queue.SimpleQueue[list[Event] | WorkerLost] = queue.SimpleQueue()
+        self._post: Callable[[list[Event]], None] = self._outbox.put
         self._stopped = False
         self._threads = [
             threading.Thread(target=self._run, args=[loop], name=loop.__name__, daemon=True)
@@ -61,6 +62,13 @@ class Worker:
         while isinstance(events := self._outbox.get(), list):
             yield events
         raise events
+
+    def divert(self, post: Callable[[list[Event]], None]) -> None:
+        """Before `events`, which then only raises. The thread that makes events posts them."""
+        with self._changed:
+            while not (self._stopped or self._outbox.empty()):
+                post(next(self.events()))
+            self._post = post
 
     def stop(self) -> None:
         self._halt("it was stopped")
@@ -130,7 +138,7 @@ class Worker:
 
     def _settle(self) -> bool:
         if events := self._pipeline.settle():
-            self._outbox.put(events)
+            self._post(events)
         self._changed.notify()
         if self._pipeline.transfers.active:
             self._alert.notify()

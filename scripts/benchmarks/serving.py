@@ -128,12 +128,21 @@ async def faster_transformers(measure):
     return max(rates, key=rates.get)
 
 
-async def against_llama(stack, precision, rounds):
+async def with_llama(stack, precision):
     both = {"epd": epd(precision), "llama.cpp": llama_cpp(precision)}
     both = {name: stack.enter_context(server) for name, server in both.items()}
     await warm(*both.values())
-    unloaded = await compare(both, [one_stream], 3 * rounds)
-    unloaded |= await compare(both, [many_streams, photograph, meanwhile], rounds)
+    return both
+
+
+async def against_llama(stack, precision, rounds):
+    await compare(both := await with_llama(stack, precision), [one_stream], 5 * rounds)
+    await compare(both, [many_streams, photograph, meanwhile], rounds)
+
+
+async def goodput(stack, precision, rounds):
+    unloaded = await compare(both := await with_llama(stack, precision), [one_stream], 3 * rounds)
+    unloaded |= await compare(both, [photograph], rounds)
     theirs = {figure: by_name["llama.cpp"] for figure, by_name in unloaded.items()}
     gap, photo = 10 / theirs["one stream, tokens/s"], theirs["photograph, first token, s"]
     limits = {
@@ -171,11 +180,13 @@ async def against_one_encoder(stack, precision, rounds):
         t: stack.enter_context(epd(precision, topology=t, roles=roles))
         for t in ("2E1P1D", "1E1P1D")
     }
-    await compare(both, [partial(photograph, picture_size=(1024, 512))], rounds)  # nine tiles
+    await warm(*both.values())
+    await compare(both, [partial(photograph, picture_size=(1024, 768))], rounds)  # 13 tiles
 
 
 CONTESTS = {
     "llama": against_llama,
+    "goodput": goodput,
     "transformers": against_transformers,
     "unsplit": against_unsplit,
     "encoders": against_one_encoder,

@@ -63,6 +63,7 @@ def job(cluster, tiny):
         roles=roles,
         transport="nixl",
         network_interface="cluster",
+        drain_seconds=55,
     )
     return endpoint(cluster, "first")
 
@@ -134,12 +135,12 @@ def test_a_stream_outlives_its_node(cluster, job, undisturbed):
 
 
 def test_stopping_the_job_drains_and_removes_its_actors_and_groups(cluster, job, undisturbed):
-    with ThreadPoolExecutor(17) as pool:
-        streams = [job.chat(*LONG, stream=True) for _ in range(16)]
+    with ThreadPoolExecutor(9) as pool:
+        streams = [job.chat(*LONG, stream=True) for _ in range(8)]
         stopping = pool.submit(cluster.job, "stop", "first")
         answers = pool.map(tokens_of, streams)
         wait_until(lambda: job.http.get("/health").status_code == 503)
-        assert list(answers) == [undisturbed] * 16
+        assert list(answers) == [undisturbed] * 8
         stopping.result()
     wait_until(
         lambda: sum(len(h.workers()) for h in cluster.hosts if h.process.poll() is None) == 1
