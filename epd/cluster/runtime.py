@@ -129,7 +129,9 @@ def _join(address: str) -> None:
 
 def _embed(dashboard: bool) -> None:
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY))
+        # At Ray's own 15, any busy program on a laptop would leave the workers almost no time.
+        niceness = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
+        stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY, RAY_worker_niceness=niceness))
         stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         # A signal to our process group must not end Ray before the requests have drained.
         apart = partial(services.ConsolePopen, start_new_session=True)

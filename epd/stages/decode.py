@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from epd.engine.sequence import Sequence, blocks_for
 from epd.errors import HandoverError
@@ -24,7 +24,8 @@ class _Handover:
 @dataclass(slots=True)
 class _Request:
     sequence: Sequence
-    reserved: bool = False
+    since: float = field(default_factory=time.time)
+    waited: float | None = None  # for its blocks, once it has them
     handover: _Handover | None = None
     pull: Pull | None = None
     pull_start: float = 0.0
@@ -63,8 +64,8 @@ class DecodeStage:
         for request_id, request in list(self._requests.items()):
             if not request.sequence.blocks:
                 continue
-            if not request.reserved:
-                request.reserved = True
+            if request.waited is None:
+                request.waited = time.time() - request.since
                 self._emit(Reserved(request_id))
             if request.handover is None:
                 continue
@@ -76,7 +77,8 @@ class DecodeStage:
             elif request.pull.succeeded:
                 span = request.pull_start, time.time(), request.pull.transport, request.pull.nbytes
                 self._emit(Timed(request_id, "pull_kv", *span))
-                self._generation.decode(request.sequence, request.handover.first_tokens)
+                firsts = request.handover.first_tokens
+                self._generation.decode(request.sequence, firsts, request.waited)
                 self.release(request_id)
 
     def release(self, request_id: str) -> None:

@@ -85,8 +85,11 @@ class Generation:
         request.phase, request.on_prefilled = "prefill", on_prefilled
         sequence.runnable = True
 
-    def decode(self, sequence: Sequence, first_tokens: list[Token]) -> None:
-        """Go on from a sequence whose tokens are all computed, here or by another worker."""
+    def decode(self, sequence: Sequence, first_tokens: list[Token], waited: float = 0.0) -> None:
+        """Go on from a sequence whose tokens are all computed, here or by another worker.
+
+        It has `waited` so long for its blocks. The earlier stages' time is no wait in this queue.
+        """
         going = [token for token in first_tokens if not token.finish]
         if not going:
             self.release(sequence.id)
@@ -95,7 +98,7 @@ class Generation:
         sequence.choices, sequence.runnable = tuple(token.choice for token in going), True
         request = self._requests[sequence.id]
         request.phase, request.sequences = "decode", self._scheduler.branch(sequence)
-        request.since = time.time() if request.on_prefilled else request.since
+        request.since = time.time() - waited
         for branch, token in zip(request.sequences, going, strict=True):
             branch.tokens.append(token.token)
 

@@ -1,6 +1,6 @@
 import asyncio
-import os
 import tempfile
+from pathlib import Path
 
 from epd.cluster import pipe
 from epd.errors import Preempted
@@ -12,7 +12,7 @@ STEPS = [[Token("a", 0, 7, None, None)], [Token("b" * 1_000_000, 1, 8, "stop", N
 def test_events_arrive_whole_and_in_order_until_the_worker_dies_in_mid_message():
     async def invite(path):
         ends.append(pipe.connect(path))
-        folders.append((folder := os.path.dirname(path), os.stat(folder).st_mode & 0o777))
+        folders.append((folder := Path(path).parent, folder.stat().st_mode & 0o777))
         return True
 
     def work():
@@ -31,7 +31,7 @@ def test_events_arrive_whole_and_in_order_until_the_worker_dies_in_mid_message()
     assert steps == STEPS
     assert (type(failed.error), str(failed.error)) == (Preempted, "Full.")
     [(folder, mode)] = folders
-    assert (mode, os.path.exists(folder)) == (0o700, False)
+    assert (mode, folder.exists()) == (0o700, False)
 
 
 def test_there_is_none_from_another_host_or_under_a_long_folder(tmp_path, monkeypatch):

@@ -100,6 +100,11 @@ class TestDefaults:
         assert {a for a in addresses if not ipaddress.ip_address(a).is_loopback} == set()
         assert not any("dashboard/dashboard.py" in " ".join(p.cmdline()) for p in processes)
 
+    def test_workers_do_not_give_way_to_every_other_program(self, default):
+        assert {os.getpriority(os.PRIO_PROCESS, w["pid"]) for w in default.workers()} == {
+            os.nice(0)
+        }
+
     def test_an_idle_cluster_uses_under_a_fifth_of_a_core(self, default):
         default.chat(ask("Hello"), 4)
         time.sleep(2)

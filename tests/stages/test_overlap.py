@@ -1,5 +1,6 @@
 """Parts fan out over encoders, prefill runs while they are encoded, and short requests pass."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -91,3 +92,17 @@ def test_a_short_request_passes_a_long_one_and_holds_nothing_until_its_turn(tiny
         [passing] = received(encoder, Encode)[1].parts
         order = [entry.key for batch in encoder.batches for entry in batch]
     assert (order.index(passing), len(order) > 4) == (1, True)
+
+
+def test_the_earlier_stages_time_is_no_wait_in_decodes_queue(server):
+    def waited():
+        return server.local["D0"].worker.counts().stages["decode"].queue_seconds
+
+    before = waited()
+    with ThreadPoolExecutor(1) as pool, server.local["P0"].compute.shut() as gate:
+        completion = pool.submit(server.chat, ask("?"), 2)
+        assert gate.reached.wait(30)
+        time.sleep(1)
+        released = time.time()
+    assert completion.result().usage.completion_tokens == 2
+    assert 0 < waited() - before < time.time() - released + 0.5
