@@ -2,8 +2,9 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,7 +45,7 @@ class RankActor:
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
         self._id, self._need, self._index = worker_id, need, index
-        self._pipe = ExitStack()
+        self._pipe: socket.socket | None = None
 
     @property
     def _device(self) -> "torch.device":
@@ -120,13 +121,14 @@ class RankActor:
         self._worker.submit(commands)
 
     def open_pipe(self, path: str) -> bool:
-        if end := pipe.connect(path):
-            self._worker.divert(partial(pipe.send, self._pipe.enter_context(end)))
-        return end is not None
+        self._pipe = pipe.connect(path)
+        return self._pipe is not None
 
-    def events(self) -> Iterator[list[Event]]:
-        """With a pipe, this stream brings only the error that ends it."""
-        with self._pipe:
+    def events(self, piped: bool) -> Iterator[list[Event]]:
+        """`piped` if the gateway reads the pipe. This then brings only the error that ends it."""
+        with self._pipe or nullcontext():
+            if piped and self._pipe:
+                self._worker.divert(partial(pipe.send, self._pipe))
             yield from self._worker.events()
 
     def load(self) -> Load:

@@ -35,7 +35,7 @@ class RemoteWorker:
     async def events(self) -> AsyncIterator[list[Event]]:
         with _as_lost():
             end = await pipe.offer(self._leader.open_pipe.remote)
-            stream = self._leader.events.remote()
+            stream = self._leader.events.remote(piped=end is not None)
             if end:
                 async for events in pipe.receive(end):
                     yield events

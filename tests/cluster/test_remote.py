@@ -1,0 +1,87 @@
+"""A `RemoteWorker` over a real actor and worker, with threads in place of Ray."""
+
+import asyncio
+import errno
+import socket
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from epd.cluster.actor import RankActor
+from epd.cluster.remote import RemoteWorker
+from epd.errors import WorkerLost
+from epd.stages.messages import Token
+from epd.stages.worker import Worker
+
+
+class Echo:
+    """A pipeline whose events are its commands."""
+
+    transfers = SimpleNamespace(active=False, poll_seconds=None)
+
+    def __init__(self):
+        self._events = []
+
+    def handle(self, command):
+        self._events.append(command)
+
+    def settle(self):
+        events, self._events = self._events, []
+        return events
+
+    pace_with = next_work = poll = close = lambda *_: None
+
+
+def handle_of(actor):
+    def events(**options):
+        async def stream():
+            yield first
+            while True:
+                yield asyncio.to_thread(next, steps)
+
+        steps = actor.events(**options)
+        first = asyncio.ensure_future(asyncio.to_thread(next, steps))  # as Ray, without being asked
+        return stream()
+
+    return SimpleNamespace(
+        open_pipe=SimpleNamespace(remote=partial(asyncio.to_thread, actor.open_pipe)),
+        events=SimpleNamespace(remote=events),
+    )
+
+
+def heard_of(backlog):
+    """What the gateway hears of events that were made before it listened."""
+
+    async def listen():
+        heard = []
+        with pytest.raises(WorkerLost, match="stopped"):
+            async with asyncio.timeout(5):
+                async for events in RemoteWorker([handle_of(actor)], None).events():
+                    heard += events
+                    if len(heard) == len(backlog):
+                        worker.stop()
+        return heard
+
+    with mock.patch("epd.cluster.actor.tune_process"):
+        actor = RankActor("D0", None, 0)
+    actor._worker = worker = Worker(Echo(), mock.Mock())
+    worker.submit(backlog)
+    with asyncio.Runner() as runner:
+        try:
+            return runner.run(listen())
+        finally:
+            worker.stop()
+
+
+def test_a_backlog_that_overfills_the_socket_arrives():
+    backlog = [Token("a", index, 7, None, None) for index in range(5000)]
+    assert heard_of(backlog) == backlog
+
+
+def test_events_take_the_stream_if_the_gateway_cannot_accept_the_pipe(monkeypatch):
+    refusal = OSError(errno.EMFILE, "Too many open files")
+    monkeypatch.setattr(socket.socket, "accept", mock.Mock(side_effect=refusal))
+    backlog = [Token("a", 0, 7, None, None)]
+    assert heard_of(backlog) == backlog
