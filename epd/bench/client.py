@@ -7,10 +7,11 @@ import io
 import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -81,9 +82,7 @@ async def connect(
     url: str, api_key: str | None = None, model: str | None = None
 ) -> AsyncIterator[Client]:
     """Without a `model`, requests name the first that the server lists."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
-    if "@" in base.split("/")[2]:  # it would be printed, and saved in reports
-        raise ConfigError("--url cannot hold a password; give --api-key.")
+    base = _base_of(url)
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
     if api_key:
         headers["authorization"] = f"Bearer {api_key.strip()}"
@@ -94,6 +93,17 @@ async def connect(
         headers=headers,
     ) as session:
         yield Client(session, base, model or await _first_model(session, base))
+
+
+def _base_of(url: str) -> str:
+    whole = url if "://" in url else f"http://{url}"
+    if "@" in whole.split("/")[2]:  # it would be printed, and saved in reports
+        raise ConfigError("--url cannot hold a password; give --api-key.")
+    with suppress(ValueError):
+        parts = urlsplit(whole)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return whole.rstrip("/").removesuffix("/v1") + "/v1"
+    raise ConfigError(f"--url: {url!r} is not an address such as http://127.0.0.1:8000.")
 
 
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:

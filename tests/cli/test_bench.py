@@ -81,6 +81,9 @@ def test_a_workload_that_the_server_refuses_is_not_measured(measured):
     ("flags", "cause"),
     [
         ("", "No server answers at"),
+        ("--url=", "--url: '' is not an address"),
+        ("--url ftp://127.0.0.1", "is not an address"),
+        ("--url 127.0.0.1:99999", "is not an address"),
         ("--workload photos", "--workload: Input should be 'text', 'photo'"),
         ("--picture-size big", "--picture-size: write the width and height"),
         ("--picture-size 0x64", "--picture-size: Input should be greater"),
