@@ -57,6 +57,7 @@ def batch(
 ) -> None:
     """Answer every file of a folder, or every line of a file. Run it again to resume.
 
+    \b
     Example: epd batch --input photos --prompt "Describe this." --output captions.jsonl
     """
     flags = {name: v for name, v in locals().items() if v is not None and v is not False}

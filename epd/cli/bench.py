@@ -47,6 +47,7 @@ def bench(
 ) -> None:
     """Measure the latency and throughput of any OpenAI-compatible server.
 
+    \b
     Example: epd bench --workload mix --rate 0.2,0.5 --max-first-token 20 --max-gap 0.2
     """
     import random

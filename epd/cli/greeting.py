@@ -7,11 +7,12 @@ from epd.media.sample import red_circle
 
 def greeting(url: str, keyed: bool) -> str:
     key = ' -H "Authorization: Bearer $EPD_API_KEY"' * keyed
+    needs = ", with its key in EPD_API_KEY" * keyed
     image = {"type": "image_url", "image_url": {"url": red_circle(), "detail": "low"}}
     question = {"type": "text", "text": "What color is the circle?"}
     return f"""
 epd is serving at {url}/v1, and its dashboard is at {url}/
-Ask it about a picture of a red circle:
+Ask it about a picture of a red circle{needs}:
 
 curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{{
   "temperature": 0, "max_tokens": 32, "messages": [{{"role": "user", "content": [

@@ -15,7 +15,8 @@ from epd.cli.status import status
 from epd.errors import EpdError
 
 app = typer.Typer(
-    help="Serve a vision-language model through encode, prefill and decode workers.",
+    help="Serve a vision-language model through encode, prefill and decode workers.\n\n"
+    "\b\nExample: epd serve --topology 1E1P1D",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -36,6 +36,7 @@ def plan(
 ) -> None:
     """Find the topology that serves a workload best, and write it as a config.
 
+    \b
     Example: epd plan --workload mix --max-gap 0.2 --profile costs.json
     """
     import shlex

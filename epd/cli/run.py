@@ -34,6 +34,7 @@ def run(
 ) -> None:
     """Start the workers, print one answer, and stop.
 
+    \b
     Example: epd run --image photo.jpg --prompt "What is in this picture?"
     """
     flags = dict(locals())

@@ -14,6 +14,7 @@ def scale(
 ) -> None:
     """Change a running server's topology. Open requests go on.
 
+    \b
     Example: epd scale 1E1P2D
     """
     from epd.cli.remote import show_cluster

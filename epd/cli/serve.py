@@ -38,6 +38,7 @@ def serve(
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint.
 
+    \b
     Example: epd serve --topology 2E1P1D --port 8001
     """
     flags = dict(locals())

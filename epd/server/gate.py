@@ -77,5 +77,8 @@ class Gate:
             and scheme.lower() == "bearer"
         ):
             return None
-        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        message = (
+            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or give an "
+            "epd command --api-key."
+        )
         return HTTPException(401, message, {"www-authenticate": "Bearer"})

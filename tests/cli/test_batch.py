@@ -85,7 +85,7 @@ def test_a_server_with_a_key_needs_it(tiny, tmp_path, files):
     (tmp_path / "in").write_text(line("a"))
     with serve_locally(tiny, "1EPD", api_key="sesame") as server:
         refused = run_epd(*files, "--url", f"{server.url}/v1")
-        assert (refused.returncode, "API key" in refused.stderr) == (1, True)
+        assert (refused.returncode, "--api-key" in refused.stderr) == (1, True)
         assert rows_in(tmp_path / "out") == []
         run_epd(*files, "--url", f"{server.url}/v1", env={"EPD_API_KEY": "sesame"})
     assert [row["response"]["status_code"] for row in rows_in(tmp_path / "out")] == [200]
