@@ -1,5 +1,7 @@
 """Load what a role needs onto a device, and size its pools."""
 
+import errno
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +30,7 @@ from epd.models.ranks import Ranks
 from epd.models.weights import Weights
 from epd.params.handover import KvLayout
 from epd.params.prompt import BLOCK_SIZE
-from epd.stages.budget import Memory, room_for_kv
+from epd.stages.budget import Memory, room_for_kv, usable_memory
 from epd.stages.encoder_cache import EncoderCache
 from epd.stages.follower import Follower
 from epd.stages.gpu import Gpu
@@ -52,6 +54,10 @@ _SHARE_TOO_SMALL = (
 _SHARE_TAKEN = (
     "A worker's KV pool fits its share of the GPU, but that memory is not free. nvidia-smi shows "
     "what else uses the GPU. Stop that, or lower --gpu-memory-utilization."
+)
+_HOST_FULL = (
+    "A worker's host has too little memory for its weights and pools. Lower kv_cache_bytes, "
+    "encoder_cache_bytes or pixel_ring_bytes, or use fewer workers or a smaller model."
 )
 
 
@@ -85,6 +91,11 @@ def _fitting(message: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise ConfigError(message) from error
+    except (MemoryError, OSError, RuntimeError) as error:
+        # On a CPU torch has no class for it, but quotes the system's words as mmap does.
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
+            raise ConfigError(_HOST_FULL) from error
+        raise
 
 
 @_fitting(_SHARE_TOO_SMALL)
@@ -215,7 +226,7 @@ def _memory(config: Config, seat: Seat, load: _Load) -> Memory:
     pools = cache + ("E" in seat.role and config.pixel_ring_bytes)
     resident = psutil.Process().memory_info()
     used = resident.rss - getattr(resident, "shared", 0) + pools
-    return Memory(psutil.virtual_memory().total, used, None)
+    return Memory(usable_memory(), used, None)
 
 
 def _kv_blocks(family: Family, config: Config, seat: Seat, load: _Load) -> int:

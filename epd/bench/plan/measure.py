@@ -15,6 +15,7 @@ from epd.bench.plan.trial import Trial
 from epd.bench.workloads import GROUP, Kind, Workload, make_requests
 from epd.config import Config
 from epd.errors import ConfigError, Unavailable
+from epd.stages.budget import usable_memory
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ async def measure(
         worker_bytes = memory_bytes = None
         if budget.cores:
             worker_bytes = psutil.Process(worker["pid"]).memory_full_info().uss
-            memory_bytes, free = (memory := psutil.virtual_memory()).total, memory.available
+            memory_bytes = usable_memory()
+            free = min(psutil.virtual_memory().available, memory_bytes)
             most = min(budget.cores, 1 + free // worker_bytes)
             for replicas in (replicas for replicas in _REPLICAS if replicas <= most):
                 logger.info("Timing %d workers that share them.", replicas)
