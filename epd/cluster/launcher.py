@@ -131,7 +131,8 @@ class RayLauncher:
         except ray.exceptions.RayError as error:
             cause = str(error).strip().partition("\n")[0]
             raise WorkerLost(
-                f"A {role} worker died while it started. Is there enough memory? {cause}"
+                f"A worker of role {role} died while it started. If memory ran out, lower "
+                f"kv_cache_bytes or use fewer workers, as with --topology 1EPD. {cause}"
             ) from None
         finally:
             for task in (loading, watching):

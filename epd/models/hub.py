@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 
 from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
@@ -22,7 +23,10 @@ def open_model(model: str) -> Family:
             raise HFValidationError(model)
         config = try_to_load_from_cache(model, "config.json")
     except HFValidationError:
-        raise ModelError(f"{model} is neither a folder nor a name on the hub.") from None
+        raise ModelError(
+            f"{model} is neither a folder nor a name on the hub. Give a checkpoint's folder, or a "
+            "name in the form owner/model."
+        ) from None
     if isinstance(config, str):
         with suppress(ModelError):  # perhaps an interrupted download
             return _open(Checkpoint(model, Path(config).parent))
@@ -49,8 +53,9 @@ def _download(model: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = shorten(str(error).strip().partition("\n")[0], 100, placeholder="…")
         raise ModelError(
-            f"{model} is not a folder, and the hub did not give it ({cause:.100}). Check the name "
-            "and the network; a gated model needs HF_TOKEN."
+            f"{model} is not a folder, and the hub did not give it "
+            f"({cause or type(error).__name__}). Check the name and the network; a gated model "
+            "needs HF_TOKEN."
         ) from error

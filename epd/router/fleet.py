@@ -175,7 +175,7 @@ class Fleet:
                             attempt.hear(member, event)
                         except Exception as error:  # or all of the worker's requests would hang
                             attempt.fail(error)
-        except WorkerLost as error:
+        except Exception as error:  # whatever ended them, no request may wait for more events
             self._bury(member, error)
 
     async def _watch(self, member: Member) -> None:

@@ -20,6 +20,7 @@ KINDS = {"16-bit": "f16", "int8": "q8_0"}
 
 
 def command(precision, port, threads):
+    """It is no faster with `-kvu -cram 0`, and slower with `-fa off`."""
     model, tower = (FOLDER / f"{part}-{KINDS[precision]}.gguf" for part in ("model", "mmproj"))
     flags = f"-t {threads} -tb {threads} -np 16 -c 32768 --port {port}"
     return [SERVER, "-m", model, "--mmproj", tower, *flags.split()]

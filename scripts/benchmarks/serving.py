@@ -95,8 +95,8 @@ async def compare(contestants, measures, rounds):
     """Prints and returns each figure's median, by contestant."""
     samples = defaultdict(lambda: defaultdict(list))
     for measure in measures:
-        for _ in range(rounds):
-            for name, contestant in contestants.items():
+        for number in range(rounds):
+            for name, contestant in list(contestants.items())[:: -1 if number % 2 else 1]:
                 async with contestant.turn():
                     for figure, value in (await measure(contestant)).items():
                         samples[figure][name].append(value)
@@ -110,21 +110,21 @@ async def compare(contestants, measures, rounds):
     return medians
 
 
+async def one_tile(contestant, tokens=2):
+    [request] = fresh("photo", tokens)
+    low = request.body.replace(b'{"url"', b'{"detail": "low", "url"')
+    return {"tiles/s": 1 / whole(await contestant.send(replace(request, body=low))).first_token}
+
+
 async def warm(*contestants):
     for contestant in contestants:
         async with contestant.turn():
-            [request] = fresh("photo", 2)
-            low = request.body.replace(b'{"url"', b'{"detail": "low", "url"')
-            whole(await contestant.send(replace(request, body=low)))
+            await one_tile(contestant)
             await many_streams(contestant, 2)
 
 
-async def faster_transformers(measure):
-    """A short trial finds its faster dtype."""
-    rates = {}
-    for peer in (Transformers("float32"), Transformers("bfloat16")):
-        await one_stream(peer, 2)
-        rates[peer] = next(iter((await measure(peer, 8)).values()))
+async def fastest(peers, trial):
+    rates = {peer: next(iter((await trial(peer, 8)).values())) for peer in peers}
     return max(rates, key=rates.get)
 
 
@@ -156,10 +156,12 @@ async def goodput(stack, precision, rounds):
 
 async def against_transformers(stack, precision, rounds):
     await warm(ours := stack.enter_context(epd(precision)))
-    peer = await faster_transformers(one_stream)
-    await compare({"epd": ours, "transformers": peer}, [one_stream], rounds)
-    peer = await faster_transformers(many_streams)  # arithmetic bounds both of these
-    await compare({"epd": ours, "transformers": peer}, [many_streams, photograph], rounds)
+    dtypes = Transformers("float32"), Transformers("bfloat16")
+    await fastest(dtypes, one_stream)  # to warm them
+    trials = {one_stream: one_stream, many_streams: many_streams, photograph: one_tile}
+    for measure, trial in trials.items():
+        peer = await fastest(dtypes, trial)
+        await compare({"epd": ours, "transformers": peer}, [measure], rounds)
 
 
 async def against_unsplit(stack, precision, rounds):

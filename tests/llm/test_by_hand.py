@@ -77,6 +77,9 @@ def test_one_object_can_do_both_at_once_or_in_two_steps(stages, start, model, to
 def test_one_batch_mixes_text_a_fresh_prefill_and_a_request_from_another_worker(
     stages, start, model
 ):
+    def can_run(request):
+        return bool(request.phase) and request.sequences[0].horizon is None
+
     encoder, prefiller, _ = stages
     llm, conversations = start(model, "1PD"), [ask("Only text."), fresh(), fresh()]
     text, encoded, other = encoder.generate(conversations)
@@ -86,7 +89,7 @@ def test_one_batch_mixes_text_a_fresh_prefill_and_a_request_from_another_worker(
         received = pool.submit(llm.generate, prefill(prefiller, other), GREEDY)
         assert gate.reached.wait(30)
         own = pool.submit(llm.generate, [text, encoded], GREEDY)
-        wait_until(lambda: sum(bool(r.phase) for r in list(generation._requests.values())) == 3)
+        wait_until(lambda: sum(map(can_run, list(generation._requests.values()))) == 3)
     kinds = {
         (chunk.length > 1, bool(chunk.sequence.prompt.items)) for chunk in worker.batches[1].chunks
     }
