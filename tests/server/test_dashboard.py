@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, drop
 from tests.support.clips import clip, video_part
+from tests.support.endpoint import wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
 
@@ -51,7 +52,10 @@ def rows(page, name):
 
 
 def boxes(locator):
-    return [element.bounding_box() for element in locator.all()]
+    """Read at one moment, and again if the page redrew them between finding and reading."""
+    script = """(all) => all.every((each) => each.isConnected) &&
+        [all.map((each) => each.getBoundingClientRect().toJSON())]"""
+    return wait_until(lambda: locator.evaluate_all(script))[0]
 
 
 def submit(page, question, tokens=8):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from epd.engine.sequence import blocks_for
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.messages import Generate
 from tests.support.endpoint import answer_of, at_once, cached_tokens, tokens_of
@@ -86,7 +87,9 @@ def test_preemption_keeps_positions(qwen):
     conversations = [ask(noise(seed, (40, 40)), "?") for seed in range(4)]
     config = qwen.family.decoder
     block_bytes = 2 * config.layers * config.kv_heads * config.head_dim * 16 * 4
-    with serve_locally(qwen.folder, kv_cache_bytes=14 * block_bytes) as server:
+    prompt = qwen.oracle.inputs(conversations[0])["input_ids"].shape[1]
+    blocks = 2 * blocks_for(prompt + 1) + 2  # the first two get in, and cannot both finish
+    with serve_locally(qwen.folder, kv_cache_bytes=blocks * block_bytes) as server:
         with server.local["D0"].compute.shut():
             streams = [server.chat(m, 64, stream=True) for m in conversations[:2]]
         rest = answers(server, conversations[2:], 64)
