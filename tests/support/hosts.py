@@ -54,8 +54,10 @@ class Host:
             ip link set cluster up
             "$@" --block --node-ip-address {self.address} --object-store-memory 100000000"""
         command = [*_APART, "sh", "-c", script, "host", *cluster.ray, "start", *flags]
+        # In a shared /tmp, the gateway's socket would take events past the network.
+        env = cluster.env | ({"TMPDIR": str(cluster.folder / "ray")} if "--head" in flags else {})
         with (cluster.folder / f"{self.link}.log").open("w") as log:
-            options = {"env": cluster.env, "cwd": cluster.folder, "stdout": log, "stderr": log}
+            options = {"env": env, "cwd": cluster.folder, "stdout": log, "stderr": log}
             self.process = subprocess.Popen(command, **options)
         pid = self.process.pid
         wait_until(lambda: _network_of(pid) != _network_of("self"))
