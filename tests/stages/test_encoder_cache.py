@@ -51,11 +51,14 @@ def test_requests_that_arrive_together_encode_their_item_once(server):
 
 
 def test_parts_of_different_requests_share_a_batch(server, tiny_oracle):
+    def pulled():
+        return sum(encoder.worker.counts().pulled_bytes.values())
+
     encoder = server.local["E0"]
-    conversations = [ask(noise(), detail="low") for _ in range(4)]
+    conversations, before = [ask(noise(), detail="low") for _ in range(4)], pulled()
     with ThreadPoolExecutor(4) as pool, encoder.compute.shut():
         answers = pool.map(server.answer, conversations)
-        wait_until(lambda: count(encoder, SupplyPixels) == 4)
+        wait_until(lambda: pulled() - before == 4 * 32 * 32 * 3)
     assert list(answers) == [tiny_oracle.greedy(messages) for messages in conversations]
     assert len(encoder.batches) <= 2
 
