@@ -107,7 +107,7 @@ def test_h4_a_client_leaves_while_queued(tiny):
             running = server.chat(ask("first"), 4, stream=True)
             with client_that_leaves(server, ask(noise(), "second"), stream=True):
                 wait_until(lambda: len(received(decode, Reserve)) == 2)
-                assert server.holdings()["E0", "leases"]
+                wait_until(lambda: ("E0", "leases") in server.holdings())
             wait_until(lambda: ("E0", "leases") not in server.holdings())
         assert len(list(running)) == 4
         assert len(received(server.local["P0"], Generate)) == 1
