@@ -1,3 +1,5 @@
+import gc
+import os
 from functools import cache, cached_property
 
 import pytest
@@ -6,13 +8,26 @@ from hypothesis import settings
 from epd.cluster.process import keep_freed_memory
 from epd.models.hub import open_model
 from tests.support import gpu, real  # noqa: F401 - gpu must come before anything imports Triton
-from tests.support.local import serve_locally
+from tests.support.local import free_stopped_servers, serve_locally
 from tests.support.oracle import Oracle
 from tests.support.tiny import QWENS, WRITERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 keep_freed_memory()  # page faults would be much of the oracle's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def _leaves_the_process_as_it_was():
+    """At real-time priority, gloo's threads spin on each other and stop the machine."""
+    policy = os.sched_getscheduler(0)
+    yield
+    assert os.sched_getscheduler(0) == policy
+    free_stopped_servers()
 
 
 class TinyModel:

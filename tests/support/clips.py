@@ -2,6 +2,7 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -33,6 +34,12 @@ def number_of(pixels):
 
 def clip(frames=30, size=(64, 64), codec="libx264", format="mp4", fps=10, gop=12, **more):
     """`frames` is a count, or each one's time in seconds. `rotation` and `options` may be given."""
+    # As root, SVT-AV1 gives its caller real-time priority for good, which new threads inherit.
+    with ThreadPoolExecutor(1) as apart:
+        return apart.submit(_write, frames, size, codec, format, fps, gop, more).result()
+
+
+def _write(frames, size, codec, format, fps, gop, more):
     times = [n / Fraction(fps) for n in range(frames)] if isinstance(frames, int) else frames
     with av.open(file := io.BytesIO(), "w", format) as container:
         stream = container.add_stream(

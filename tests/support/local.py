@@ -1,6 +1,7 @@
 """The whole product in this process, but for Ray: real stages, NIXL, router and uvicorn."""
 
 import asyncio
+import gc
 import os
 import queue
 import tempfile
@@ -11,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from fastapi.dependencies import models as fastapi_caches
 
 from epd.cluster.deployment import Blueprint, Deployment
 from epd.cluster.group import Group
@@ -28,6 +30,18 @@ from tests.support.endpoint import Endpoint, at_once
 CPU = torch.device("cpu")
 # The tiny models' tensors are so small that they would otherwise travel inline.
 SETTINGS = {"dtype": "float32", "transport": "nixl"}
+
+_stopped = threading.Event()
+
+
+def free_stopped_servers():
+    """Each has some 50 descriptors and 8 threads. FastAPI's caches would keep it, by its routes."""
+    if _stopped.is_set():
+        _stopped.clear()
+        for cache in vars(fastapi_caches).values():
+            if hasattr(cache, "cache_clear"):
+                cache.cache_clear()
+        gc.collect()
 
 
 class Gate:
@@ -191,6 +205,7 @@ def deploy_locally(blueprint):
     """In place of `epd.cluster.deployment.deploy`."""
     config, planner = blueprint.config, blueprint.planner
     with ExitStack() as stack:
+        stack.callback(_stopped.set)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pixels = stack.enter_context(closing(PixelSource(planner.items, config)))
