@@ -149,36 +149,32 @@ INLINE i64 run_from(const Batch *b, i64 r, i64 most) {
   return end - r;
 }
 
-void team_attend(const Pool *l, const Batch *b, float *qkv, float *out) {
+void team_attend(Team *team, const Pool *l, const Batch *b, float *qkv, float *out) {
   const i64 dim = l->head_dim, width = (l->heads + 2 * l->kv_heads) * dim;
   const i64 shared = l->heads / l->kv_heads, most = MAX(MIN(RUN, MOST_QUERIES / shared), 1);
-#pragma omp for
-  for (i64 r = 0; r < b->rows; r++) {
+  SHARE_OUT(team, r, b->rows) {
     rotate(qkv + r * width, l->heads + l->kv_heads, dim, b->cos + r * dim / 2, b->sin + r * dim / 2);
     store(l, qkv + r * width, b->tables + b->owners[r] * b->table_width, b->indices[r]);
   }
 
-#pragma omp for schedule(dynamic) collapse(2)
-  for (i64 r = 0; r < b->rows; r++)
-    for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++) {
-      const i64 rows = run_from(b, r, most);
-      const Pages pages = {l, b->tables + b->owners[r] * b->table_width, kv_head};
-      const float *q = qkv + r * width + kv_head * shared * dim;
-      float *o = out + (r * l->heads + kv_head * shared) * dim;
-      if (rows == 1) attend_row(l, q, o, pages.table, kv_head, b->indices[r] + 1);
-      if (rows <= 1) continue;
-      Queries many = {rows * shared, dim, b->indices[r] + rows};
-      many.fetch = fetch_from_pages, many.source = &pages;
-      for (i64 n = 0; n < many.count; n++) {
-        many.in[n] = q + n / shared * width + n % shared * dim;
-        many.out[n] = o + (n / shared * l->heads + n % shared) * dim;
-        many.last[n] = b->indices[r] + n / shared;
-      }
-      attend_many(&many);
+  SHARE_OUT(team, i, b->rows * l->kv_heads) {
+    const i64 r = i / l->kv_heads, kv_head = i % l->kv_heads, rows = run_from(b, r, most);
+    const Pages pages = {l, b->tables + b->owners[r] * b->table_width, kv_head};
+    const float *q = qkv + r * width + kv_head * shared * dim;
+    float *o = out + (r * l->heads + kv_head * shared) * dim;
+    if (rows == 1) attend_row(l, q, o, pages.table, kv_head, b->indices[r] + 1);
+    if (rows <= 1) continue;
+    Queries many = {rows * shared, dim, b->indices[r] + rows};
+    many.fetch = fetch_from_pages, many.source = &pages;
+    for (i64 n = 0; n < many.count; n++) {
+      many.in[n] = q + n / shared * width + n % shared * dim;
+      many.out[n] = o + (n / shared * l->heads + n % shared) * dim;
+      many.last[n] = b->indices[r] + n / shared;
     }
+    attend_many(&many);
+  }
 }
 
 void paged_attention(const Pool *pool, const Batch *batch, float *qkv, float *out, int threads) {
-#pragma omp parallel num_threads(threads)
-  team_attend(pool, batch, qkv, out);
+  IN_TEAM(team, threads) team_attend(team, pool, batch, qkv, out);
 }

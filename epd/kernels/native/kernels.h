@@ -1,11 +1,11 @@
 // What the files of the kernels share. ops.py mirrors the structs that it fills.
 //
-// A function named `team_...` is called by every thread of a parallel region. They divide its work,
-// and it returns when all of that is done.
+// A function named `team_...` is called by every thread of a team. They divide its work, and it
+// returns when all of that is done.
 #pragma once
-#include <omp.h>
 #include <stdlib.h>
 
+#include "team.h"
 #include "vector.h"
 
 enum { PLAIN, GELU_TANH, QUICK_GELU, GATED };
@@ -28,7 +28,7 @@ typedef struct {
 } Product;
 
 i64 scratch_bytes(i64 inputs);  // for each thread
-void team_multiply(const Product *p, char *scratch);
+void team_multiply(Team *team, const Product *p, char *scratch);
 void normalise(const float *x, const float *gain, float *y, i64 width, float eps);
 
 typedef struct {
@@ -44,7 +44,7 @@ typedef struct {
 } Batch;
 
 void rotate(float *heads, i64 count, i64 dim, const float *cos, const float *sin);
-void team_attend(const Pool *pool, const Batch *batch, float *qkv, float *out);
+void team_attend(Team *team, const Pool *pool, const Batch *batch, float *qkv, float *out);
 
 // Many queries that attend to the same keys.
 #define MOST_QUERIES 256

@@ -17,23 +17,21 @@ int run_layers(const Layer *layers, i64 count, const Pool *pool, i64 layer_strid
   if (!memory) return 1;
   float *qkv = (float *)(memory + threads * each), *hidden = qkv + rows * qkv_width;
 
-#pragma omp parallel num_threads(threads)
-  {
-    char *scratch = memory + omp_get_thread_num() * each;
+  IN_TEAM(team, threads) {
+    char *scratch = memory + team->thread * each;
     Pool own = *pool;
     for (const Layer *l = layers; l < layers + count; l++, own.kv += layer_stride) {
-      team_multiply(&(Product){l->qkv, x, NULL, qkv, rows, l->attention_norm, eps}, scratch);
+      team_multiply(team, &(Product){l->qkv, x, NULL, qkv, rows, l->attention_norm, eps}, scratch);
       if (l->head_gains) {
-#pragma omp for
-        for (i64 i = 0; i < rows * rotated; i++) {
+        SHARE_OUT(team, i, rows * rotated) {
           float *head = qkv + i / rotated * qkv_width + i % rotated * dim;
           normalise(head, l->head_gains + i % rotated * dim, head, dim, eps);
         }
       }
-      team_attend(&own, batch, qkv, hidden);
-      team_multiply(&(Product){l->out, hidden, x, x, rows}, scratch);
-      team_multiply(&(Product){l->gated, x, NULL, hidden, rows, l->mlp_norm, eps}, scratch);
-      team_multiply(&(Product){l->down, hidden, x, x, rows}, scratch);
+      team_attend(team, &own, batch, qkv, hidden);
+      team_multiply(team, &(Product){l->out, hidden, x, x, rows}, scratch);
+      team_multiply(team, &(Product){l->gated, x, NULL, hidden, rows, l->mlp_norm, eps}, scratch);
+      team_multiply(team, &(Product){l->down, hidden, x, x, rows}, scratch);
     }
   }
   free(memory);

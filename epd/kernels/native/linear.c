@@ -150,7 +150,7 @@ static void multiply_tile(const Product *p, const Block *b, i64 tile) {
 }
 
 // Each thread prepares the blocks that it meets for itself, which saves waiting for the others.
-void team_multiply(const Product *p, char *scratch) {
+void team_multiply(Team *team, const Product *p, char *scratch) {
   const Matrix *m = p->matrix;
   const i64 tile_outputs = PANELS * LANES / (m->activation == GATED ? 2 : 1);
   const i64 tiles = (m->outputs + tile_outputs - 1) / tile_outputs;
@@ -159,9 +159,7 @@ void team_multiply(const Product *p, char *scratch) {
   Block b;
   b.x = (input *)scratch, b.first = -1, b.stride = stride / sizeof(input);
   b.depth = (m->inputs + STEP - 1) / STEP * STEP;
-  // Guided shares are long runs of tiles, and shrink so that a delayed thread holds up little.
-#pragma omp for schedule(guided)
-  for (i64 i = 0; i < blocks * tiles; i++) {
+  SHARE_OUT(team, i, blocks * tiles) {
     const i64 block = i / tiles, first = passes * block / blocks * ROWS;
     if (b.first != first) {
       b.first = first, b.rows = MIN(passes * (block + 1) / blocks * ROWS, p->rows) - first;
@@ -178,8 +176,7 @@ int linear(const Matrix *m, const float *x, const float *residual, float *y, i64
   char *scratch = aligned_alloc(64, threads * each);
   if (!scratch) return 1;
   const Product p = {m, x, residual, y, rows};
-#pragma omp parallel num_threads(threads)
-  team_multiply(&p, scratch + omp_get_thread_num() * each);
+  IN_TEAM(team, threads) team_multiply(team, &p, scratch + team->thread * each);
   free(scratch);
   return 0;
 }

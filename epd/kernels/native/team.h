@@ -1,0 +1,66 @@
+// Threads that share out rounds of work. They wait for the work, and not for each other.
+//
+// At a barrier, one thread whose core was lent to another process would stop them all. Here the
+// others take over its share, and it joins whichever round they have reached when it is back.
+#pragma once
+#include <omp.h>
+#include <time.h>
+
+#include "vector.h"
+
+#define SPINS 2000  // some 50 microseconds, which few items take
+
+typedef struct {
+  i64 value __attribute__((aligned(64)));
+} Counter;
+
+// One thread's view. Items are numbered through all rounds, so no counter is ever reset.
+typedef struct {
+  Counter *counters;  // of the items that are done, and then each share's next item
+  i64 thread, threads;
+  i64 first, count;  // of this round's items
+  i64 shares_left, taken;
+} Team;
+
+// `counters` has one more than the region has threads, all zero.
+INLINE Team join(Counter *counters) {
+  return (Team){counters, omp_get_thread_num(), omp_get_num_threads()};
+}
+
+// An item of this thread's share, or else of another's. Once all are done, -1.
+static inline i64 take(Team *t) {
+  for (; t->shares_left; t->shares_left--) {
+    const i64 share = (t->thread + t->shares_left) % t->threads;
+    const i64 start = t->first + t->count * share / t->threads;
+    const i64 end = t->first + t->count * (share + 1) / t->threads;
+    i64 *next = &t->counters[1 + share].value, seen = __atomic_load_n(next, __ATOMIC_RELAXED);
+    for (i64 item; (item = MAX(seen, start)) < end;)
+      if (__atomic_compare_exchange_n(next, &seen, item + 1, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        return t->taken++, item - t->first;
+  }
+  t->first += t->count;
+  i64 *done = &t->counters->value, seen = __atomic_add_fetch(done, t->taken, __ATOMIC_ACQ_REL);
+  for (i64 spins = 0; seen < t->first; seen = __atomic_load_n(done, __ATOMIC_ACQUIRE)) {
+    // Whoever holds the last item may be waiting for a core, so offer this one.
+    if (spins++ > SPINS) nanosleep(&(struct timespec){0, 1000}, NULL);
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+  return -1;
+}
+
+INLINE i64 begin(Team *t, i64 count) {
+  t->count = count, t->shares_left = t->threads, t->taken = 0;
+  return take(t);
+}
+
+// Every thread runs the same rounds. Each `i` below `count` goes to one, in long runs.
+#define SHARE_OUT(team, i, count) for (i64 i = begin(team, count); i >= 0; i = take(team))
+
+// The statement that follows runs on `threads` threads, each with its `team`.
+#define IN_TEAM(team, threads)                 \
+  Counter counters[threads + 1];               \
+  memset(counters, 0, sizeof counters);        \
+  _Pragma("omp parallel num_threads(threads)") \
+  for (Team own_view = join(counters), *team = &own_view; team; team = NULL)
