@@ -29,6 +29,8 @@ _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "UCX_NET_DEVICES": "lo",  # NIXL otherwise listens on every interface
 }
+# Only the dashboard would show what these collect, and they take time from decode.
+_UNWATCHED = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 
 
 @dataclass(slots=True)
@@ -137,6 +139,7 @@ def _embed(dashboard: bool) -> None:
         apart = partial(services.ConsolePopen, start_new_session=True)
         stack.enter_context(mock.patch.object(services, "ConsolePopen", apart))
         if not dashboard:
+            stack.enter_context(mock.patch.dict(os.environ, _UNWATCHED))
             # Told to have no dashboard, Ray still starts its process, which then asks the cloud
             # providers' metadata addresses who hosts it. No option turns that off.
             stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))

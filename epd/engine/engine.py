@@ -42,7 +42,7 @@ class Flight:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """What a step reads. Its chunks hold their blocks, so requests may come and go meanwhile."""
+    """What a step reads. Its chunks' blocks stay held, so requests may come and go meanwhile."""
 
     chunks: list[Chunk]
     step: StepInput

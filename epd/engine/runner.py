@@ -41,9 +41,9 @@ class Runner:
         self._device = kernels.device
         self._ranks = ranks
         heads = len(kv_heads_of(config.kv_heads, ranks.rank, ranks.size))
-        # Block-major, so that a block moves in one read. Left unwritten, it costs no host memory.
+        # Block-major, so that a block moves in one read.
         shape = blocks + bool(graphs), heads, config.layers, 2, BLOCK_SIZE, config.head_dim
-        self.kv = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+        self.kv = kernels.pool(shape)
         self._layers = list(self.kv.unbind(2))
         self._replays = Replays(decoder, self._layers, blocks, graphs) if graphs else None
 

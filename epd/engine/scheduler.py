@@ -11,16 +11,16 @@ from epd.params.prompt import BLOCK_SIZE
 _RANK = attrgetter("rank")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Chunk:
-    """Tokens of a sequence to compute. It holds its blocks itself, so an abort frees none early."""
+    """Tokens of a sequence to compute. Its blocks stay held until it ends, even after an abort."""
 
     sequence: Sequence
     start: int
     length: int
     blocks: list[int]
     samples: bool  # whether it reaches the last token, and so yields a new one
-    original: int | None = None  # a block to copy over its last one first, and held like them
+    original: int | None = None  # a block to copy over its last one first, and held by the chunk
 
     @property
     def end(self) -> int:
@@ -42,6 +42,8 @@ class Scheduler:
         self._max_step_tokens = max_step_tokens
         self._waiting: list[Sequence] = []  # both in order of rank
         self._admitted: list[Sequence] = []
+        # Chunks whose blocks their sequence holds for them, or a step would cost time for each.
+        self._covered: set[Chunk] = set()
 
     def add(self, sequence: Sequence) -> None:
         insort(self._waiting, sequence, key=_RANK)
@@ -60,7 +62,7 @@ class Scheduler:
         for queue in (self._waiting, self._admitted):
             if sequence in queue:
                 queue.remove(sequence)
-        self.pool.release(sequence.blocks)
+        self._release(sequence, sequence.blocks)
         sequence.blocks = []
         sequence.runnable = False
 
@@ -106,7 +108,10 @@ class Scheduler:
         """Call this once for every scheduled chunk."""
         if computed and chunk.sequence.runnable:
             self._publish(chunk.sequence, chunk.start, chunk.end)
-        self.pool.release(chunk.blocks)
+        if chunk in self._covered:
+            self._covered.remove(chunk)
+        else:
+            self.pool.release(chunk.blocks)
         if chunk.original is not None and chunk.sequence.runnable and not computed:
             chunk.sequence.blocks.insert(-1, chunk.original)  # it may not have been copied yet
             chunk.sequence.borrowed_tail = True
@@ -117,9 +122,10 @@ class Scheduler:
         self._publish(sequence, sequence.computed, tokens)
 
     def _publish(self, sequence: Sequence, start: int, end: int) -> None:
-        first = start // BLOCK_SIZE
-        for index, key in enumerate(sequence.keys(first, end // BLOCK_SIZE), first):
-            self.pool.publish(sequence.blocks[index], key)
+        first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
+        if first < last:
+            for index, key in enumerate(sequence.keys(first, last), first):
+                self.pool.publish(sequence.blocks[index], key)
         sequence.computed = max(sequence.computed, end)
 
     def _chunk(self, sequence: Sequence, length: int) -> Chunk:
@@ -127,10 +133,17 @@ class Scheduler:
         if sequence.borrowed_tail:  # `_grow` has put a block of its own behind it
             original, sequence.borrowed_tail = sequence.blocks.pop(-2), False
         blocks = sequence.blocks[: blocks_for(sequence.computed + length)]
-        self.pool.hold(blocks)
-        return Chunk(
-            sequence, sequence.computed, length, blocks, length == sequence.pending, original
+        samples = length == sequence.pending
+        self._covered.add(
+            chunk := Chunk(sequence, sequence.computed, length, blocks, samples, original)
         )
+        return chunk
+
+    def _release(self, sequence: Sequence, blocks: list[int]) -> None:
+        for chunk in [chunk for chunk in self._covered if chunk.sequence is sequence]:
+            self._covered.remove(chunk)
+            self.pool.hold(chunk.blocks)
+        self.pool.release(blocks)
 
     def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> None:
         while sequence.runnable and sequence.lacks_a_block:
@@ -152,7 +165,7 @@ class Scheduler:
         first = sequence.computed // BLOCK_SIZE
         last = first + len(hits)
         self.pool.hold(hits)
-        self.pool.release(sequence.blocks[first:last])
+        self._release(sequence, sequence.blocks[first:last])
         sequence.blocks[first:last] = hits
         sequence.cached += last * BLOCK_SIZE - sequence.computed
         sequence.computed = last * BLOCK_SIZE

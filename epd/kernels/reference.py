@@ -68,6 +68,10 @@ class Kernels:
         """A small weight, such as a norm's, ready to combine with activations."""
         return weight.to(self.device, self.compute, copy=True)
 
+    def pool(self, shape: Sequence[int]) -> Tensor:
+        """Room for KV. Left unwritten, it costs no host memory."""
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:

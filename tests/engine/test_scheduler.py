@@ -112,7 +112,8 @@ def test_a_choice_whose_step_failed_copies_the_last_block_again():
     failed = scheduler.schedule().chunks
     for chunk in failed:
         scheduler.finish(chunk, computed=False)
-    assert step(scheduler).chunks == failed
+    again = step(scheduler).chunks
+    assert [(c.blocks, c.original) for c in again] == [(c.blocks, c.original) for c in failed]
     assert failed[1].original == first.blocks[-1]
     for branch in branches:
         scheduler.remove(branch)

@@ -1,4 +1,4 @@
-"""Memory for weights, in huge pages. A step reads them all, and so misses on every small page."""
+"""Memory in huge pages. A step reads all weights and KV, and would miss on every small page."""
 
 import mmap
 from contextlib import suppress
@@ -10,6 +10,13 @@ _CHUNK_BYTES = 256 << 20  # what is never written costs nothing
 _ALIGNMENT = 64
 
 
+def huge_pages(nbytes: int) -> Tensor:
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # this system has none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -18,9 +25,6 @@ class Arena:
         """A contiguous copy."""
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         if size > len(self._free):
-            memory = mmap.mmap(-1, max(size, _CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):  # this system has none
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
+            self._free = huge_pages(max(size, _CHUNK_BYTES))
         own, self._free = self._free[: tensor.nbytes], self._free[size:]
         return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -85,7 +85,7 @@ INLINE sums accumulate(sums sum, const input *x, const weight *w) {
   const uvec pair = *(const uvec *)w;
   return sum + x[0] * (vec)(pair << 16) + x[1] * (vec)(pair & 0xffff0000);
 #else
-  return sum + *x * widen(w);
+  return add_product(sum, splat(*x), widen(w));
 #endif
 }
 #endif

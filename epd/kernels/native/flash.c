@@ -23,7 +23,8 @@ INLINE void outer(vec (*out)[WIDE], const vec *fade, const float *a, i64 n_strid
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; k++)
     UNROLL for (int n = 0; n < TALL; n++)
-      UNROLL for (int c = 0; c < WIDE; c++) sums[n][c] += a[n * n_stride + k * k_stride] * b[k][c];
+      UNROLL for (int c = 0; c < WIDE; c++)
+        sums[n][c] = add_product(sums[n][c], splat(a[n * n_stride + k * k_stride]), b[k][c]);
   UNROLL for (int n = 0; n < TALL; n++)
     UNROLL for (int c = 0; c < WIDE; c++) out[n][c] = sums[n][c];
 }

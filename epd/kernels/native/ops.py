@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from ctypes import addressof, c_int64
 from itertools import accumulate
+from math import prod
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from epd.kernels.batch import PagedBatch
-from epd.kernels.native.arena import Arena
+from epd.kernels.native.arena import Arena, huge_pages
 from epd.kernels.native.matrix import FUSED, PackedLinear
 from epd.kernels.native.structs import Batch, Layer, Pool, address, load_kernels
 from epd.kernels.reference import (
@@ -36,6 +37,9 @@ class NativeKernels(Kernels):
         self._c = load_kernels(dtype, int8, arch)
         self._arena = Arena()
         self._lanes: int = self._c.panel_width()
+
+    def pool(self, shape: Sequence[int]) -> Tensor:
+        return huge_pages(prod(shape) * self.dtype.itemsize).view(self.dtype).view(*shape)
 
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"

@@ -41,6 +41,16 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+// sum + a * b. With only 16 registers GCC would shuffle the sums among them, and spill one.
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if LANES == 8 && defined(__FMA__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 INLINE float total(vec x) {
   UNROLL for (int step = LANES / 2; step; step /= 2) x += __builtin_shuffle(x, LANE_IDS ^ step);
   return x[0];
