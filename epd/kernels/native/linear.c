@@ -57,9 +57,9 @@ static void prepare(const Product *p, Block *b, float *normed) {
 }
 
 // `rows` and `panels` are constants at every call, so that the sums live in registers.
-// Meanwhile a quarter of a tile is fetched from `ahead` for each two panels.
+// Meanwhile a quarter of a tile is fetched from `ahead` for each two panels, or two in a `lone` pass.
 INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, const int rows,
-                     const int panels, vec *out, const weight *ahead) {
+                     const int panels, vec *out, const weight *ahead, int lone) {
   sums s[ROWS][PANELS];
   UNROLL for (int r = 0; r < rows; r++)
     UNROLL for (int c = 0; c < panels; c++) s[r][c] = (sums){0};
@@ -67,6 +67,9 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
     if (rows > 2) {
       UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
         __builtin_prefetch(ahead + k * LANES * panels / 2 + i, 0, 2);
+      if (lone)
+        UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
+          __builtin_prefetch(ahead + (depth * PANELS + k * panels) * LANES / 2 + i, 0, 2);
     } else {  // a panel is too short for the hardware to get up to speed, so lead on to the next
       i64 at = k * LANES + LEAD_BYTES / sizeof(weight);
       if (at >= depth * LANES) at += (PANELS - 1) * depth * LANES;
@@ -89,7 +92,7 @@ INLINE void multiply_rows(const weight *w, const Block *b, i64 row, const int ro
   const int panels = LANES == 16 || rows <= 2 ? PANELS : 2;  // narrower CPUs have 16 registers
   for (int c = 0; c < PANELS; c += panels)
     multiply(w + c * b->depth * LANES, b->x + row * b->stride, b->depth, b->stride, rows, panels,
-             out + c, ahead + c * b->depth * LANES / 2);
+             out + c, ahead + c * b->depth * LANES / 2, b->rows <= ROWS);
 }
 
 INLINE vec gate(vec x, vec by) { return x / (1.0f + exponential(-by)); }
@@ -127,7 +130,7 @@ INLINE void expect(const Product *p, i64 row, i64 tile) {
 }
 
 // Only the first pass over a tile would touch memory, and leave it idle during the others. So the
-// first two passes each fetch half of the next tile instead.
+// first two passes each fetch half of the next tile instead, and a lone one both.
 static void multiply_tile(const Product *p, const Block *b, i64 tile) {
   const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
   const weight *w = (const weight *)p->matrix->weight + tile * size;
