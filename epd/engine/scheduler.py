@@ -90,12 +90,15 @@ class Scheduler:
     def schedule(self) -> Step:
         """Every decoding sequence gets its token; prompts share what is left of the budget."""
         step = Step()
-        for sequence in list(self._admitted):
-            if sequence.runnable:
-                self._grow(sequence, step.preempted)
+        for sequence in [s for s in self._admitted if s.runnable and s.lacks_a_block]:
+            self._grow(sequence, step.preempted)
         budget = self._max_step_tokens
-        runnable = [sequence for sequence in self._admitted if sequence.runnable]
-        for sequence in sorted(runnable, key=lambda sequence: sequence.pending > 1):
+        decoding: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for sequence in self._admitted:
+            if sequence.runnable:
+                (prompts if sequence.pending > 1 else decoding).append(sequence)
+        for sequence in decoding + prompts:
             if not budget:
                 break
             self._adopt_cached_blocks(sequence)
