@@ -93,3 +93,8 @@ class UnknownVersion(HandoverError):
 
     def __str__(self) -> str:
         return "{} has version {}; this epd reads {}.".format(*self.args)
+
+
+def first_line(error: object) -> str:
+    """Of another library's error, whose later lines are mostly a traceback."""
+    return str(error).strip().partition("\n")[0]

@@ -21,7 +21,7 @@ def describe(rows: int, errors: int, total: int | None, rate: float) -> str:
     """`rate` is in rows a second."""
     facts = [f"{rows:,} done" if total is None else f"{rows:,} of {total:,} done"]
     if errors:
-        facts.append(f"{errors:,} failed")
+        facts.append(f"of which {errors:,} failed")
     if rate:
         facts.append(f"{rate:,.1f} a second" if rate >= 1 else f"{1 / rate:,.1f} s each")
     if rate and total is not None and rows < total:

@@ -78,7 +78,7 @@ def plan(
     if not (ranked := rank(profile, budget, load, limits)):
         raise ConfigError(f"A replica has {profile.ranks} ranks, which do not fit {budget}.")
     print(f"Predicted for {load.name} on {budget}, the best of {len(ranked):,} topologies:\n")
-    advice.show(ranked, load)
+    advice.show(ranked, load, limits)
     print(
         f"\nOne gateway would relay about {figure(profile.gateway_limit(load))} requests a second."
     )

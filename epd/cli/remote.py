@@ -7,7 +7,7 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
-from epd.errors import Unavailable
+from epd.errors import Unavailable, first_line
 
 _COLUMNS = {
     "id": "worker",
@@ -42,7 +42,7 @@ def show_cluster(url: str, api_key: str | None, scale_to: str | None = None) -> 
             raise Unavailable(cluster["error"]["message"])
         topology, table = cluster["topology"], _table(cluster["workers"])
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         raise Unavailable(
             f"No epd server answers at {base} ({cause}). Start one with `epd serve`, or give --url."
         ) from None

@@ -74,9 +74,10 @@ class RankActor:
         import torch
 
         from epd.cluster.group import Group
-        from epd.stages.assembly import Seat, assemble, assemble_follower
+        from epd.stages.assembly import assemble, assemble_follower
         from epd.stages.cores import CoreShare, usable_cores
         from epd.stages.gpu import Gpu
+        from epd.stages.seat import Seat
         from epd.stages.worker import Worker
 
         use_interface(config.network_interface)

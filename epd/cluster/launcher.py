@@ -17,7 +17,7 @@ from epd.cluster.placement import Need, Needs, amounts_of
 from epd.cluster.remote import RemoteWorker
 from epd.cluster.reservations import Reservations, cluster_gpus
 from epd.config import Config, Role
-from epd.errors import EpdError, WorkerLost
+from epd.errors import EpdError, WorkerLost, first_line
 from epd.router.workers import Worker, WorkerInfo
 from epd.transfer.gauge import log_slowest
 
@@ -129,10 +129,9 @@ class RayLauncher:
                 raise error.cause from None
             raise
         except ray.exceptions.RayError as error:
-            cause = str(error).strip().partition("\n")[0]
             raise WorkerLost(
                 f"A worker of role {role} died while it started. If memory ran out, lower "
-                f"kv_cache_bytes or use fewer workers, as with --topology 1EPD. {cause}"
+                f"kv_cache_bytes or use fewer workers, as with --topology 1EPD. {first_line(error)}"
             ) from None
         finally:
             for task in (loading, watching):

@@ -8,7 +8,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from epd.cluster import pipe
-from epd.errors import WorkerLost
+from epd.errors import WorkerLost, first_line
 from epd.router.workers import WorkerInfo
 from epd.stages.messages import Command, Counts, Event, Load
 from epd.transfer.gauge import Link
@@ -87,5 +87,4 @@ def _as_lost() -> Iterator[None]:
     try:
         yield
     except RayError as error:
-        cause = str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
-        raise WorkerLost(cause) from error
+        raise WorkerLost(first_line(getattr(error, "cause", None) or error)) from error

@@ -7,7 +7,7 @@ from textwrap import shorten
 from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from epd.errors import ModelError
+from epd.errors import ModelError, first_line
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family
 from epd.models.registry import family_class
@@ -53,7 +53,7 @@ def _download(model: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors and its HTTP client's share no other base
-        cause = shorten(str(error).strip().partition("\n")[0], 100, placeholder="…")
+        cause = shorten(first_line(error), 100, placeholder="…")
         raise ModelError(
             f"{model} is not a folder, and the hub did not give it "
             f"({cause or type(error).__name__}). Check the name and the network; a gated model "

@@ -11,8 +11,8 @@ from epd.errors import OutOfMemory
 from epd.kernels.select import tower_kernels
 from epd.models.family import PartPixels
 from epd.models.weights import Weights
-from epd.stages.assembly import Seat
 from epd.stages.gpu import Gpu
+from epd.stages.seat import Seat
 from gpu_check import limits
 from tests.support.gpu import PretendGpu
 from tests.support.relay import Relay

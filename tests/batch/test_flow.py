@@ -87,7 +87,10 @@ def test_an_entry_that_a_healthy_server_cannot_serve_gets_an_error_row(
 @pytest.mark.parametrize(
     ("facts", "text"),
     [
-        ((1000, 2, 10_000, 2.5), "1,000 of 10,000 done, 2 failed, 2.5 a second, 1:00:00 left"),
+        (
+            (1000, 2, 10_000, 2.5),
+            "1,000 of 10,000 done, of which 2 failed, 2.5 a second, 1:00:00 left",
+        ),
         ((1, 0, 4, 0.05), "1 of 4 done, 20.0 s each, 0:01:00 left"),
         ((7, 0, None, 3), "7 done, 3.0 a second"),
         ((0, 0, 4, 0), "0 of 4 done"),

@@ -35,7 +35,9 @@ def test_a_folder_is_captioned_by_workers_of_its_own(tiny, server, tmp_path, fil
     command = *files, tiny, "--prompt", "?", "--max-tokens", 5, "--topology", "1EPD"
 
     result = run_epd(*command, "--dtype", "float32")
-    assert (result.returncode, "4 done, 1 failed" in result.stderr) == (0, True), result.stderr
+    assert (result.returncode, "4 done, of which 1 failed" in result.stderr) == (0, True), (
+        result.stderr
+    )
     rows = rows_in(tmp_path / "out")
     assert {row["custom_id"]: text_of(row) for row in rows if not row["error"]} == {
         name: server.chat(ask(data, "?"), 5, ignore_eos=False).choices[0].message.content
@@ -62,7 +64,7 @@ def test_killed_again_and_again_it_loses_and_doubles_no_row(server, tmp_path, fi
         assert output.read_bytes().startswith(before[: before.rfind(b"\n") + 1])
         if number != signal.SIGKILL:
             assert (process.returncode, said.splitlines()[-1][:12]) == (130, "Stopped with"), said
-    assert "122 done, 2 failed" in run_epd(*command).stderr
+    assert "122 done, of which 2 failed" in run_epd(*command).stderr
     assert sorted(row["custom_id"] or "" for row in rows_in(output)) == ["", "", *names]
 
 
@@ -78,7 +80,7 @@ def test_a_terminal_shows_progress_and_time_left(server, tmp_path, files):
             while b"left" not in shown:
                 shown += reader.read(4096)
         assert process.wait() == 0
-    assert b"1 of 3 done, 1 failed" in shown
+    assert b"1 of 3 done, of which 1 failed" in shown
 
 
 def test_a_server_with_a_key_needs_it(tiny, tmp_path, files):

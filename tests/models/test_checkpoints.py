@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from epd.config import Config
 from epd.errors import ModelError
 from epd.models.hub import open_model
-from epd.stages.assembly import Seat, assemble
+from epd.stages.assembly import assemble
+from epd.stages.seat import Seat
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from epd.kernels.reference import Kernels
 from epd.kernels.select import gpu_kernels
 from epd.params.sampling import Sampling
 from epd.stages import assembly
-from epd.stages.assembly import Seat
 from epd.stages.gpu import Gpu
 from epd.stages.messages import Release
+from epd.stages.seat import Seat
 from epd.transfer.tensors import GpuRegion, region_of
 from tests.support.bare import Bare
 from tests.support.endpoint import at_once

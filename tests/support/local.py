@@ -22,8 +22,9 @@ from epd.router.pixels import PixelSource
 from epd.router.router import Router
 from epd.router.workers import RankInfo, WorkerInfo
 from epd.server.app import Server, bind, url_of
-from epd.stages.assembly import Seat, assemble, assemble_follower
+from epd.stages.assembly import assemble, assemble_follower
 from epd.stages.cores import CoreShare
+from epd.stages.seat import Seat
 from epd.stages.worker import Worker
 from tests.support.endpoint import Endpoint, at_once
 

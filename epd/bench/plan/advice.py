@@ -8,6 +8,7 @@ from rich.table import Column, Table
 
 from epd.bench.plan.profile import Budget, Profile
 from epd.bench.plan.ranking import WORTHWHILE, Prediction
+from epd.bench.summary import Limits
 from epd.bench.table import figure
 from epd.bench.workloads import Workload
 from epd.config import parse_topology
@@ -16,14 +17,16 @@ _SHOWN = 5
 _FIGURES = ("at once", "requests/s", "tokens/s", "first\ntoken, s", "longest\ngap, s")
 
 
-def show(ranked: Sequence[Prediction], workload: Workload) -> None:
+def show(ranked: Sequence[Prediction], workload: Workload, limits: Limits) -> None:
     """The best few, and always the best of the split and of the unsplit."""
     numbers = (Column(name, justify="right") for name in _FIGURES)
-    table = Table("topology", *numbers, "bottleneck", "limits", box=None, pad_edge=False)
+    table = Table("topology", *numbers, "bottleneck", box=None, pad_edge=False)
+    if judged := limits != Limits():
+        table.add_column("limits")
     for p in dict.fromkeys([*ranked[:_SHOWN], *filter(None, _best_of_each(ranked))]):
         figures = p.throughput, p.throughput * workload.max_tokens, p.first_token, p.longest_gap
-        limits = "met" if p.meets_limits else "missed"
-        table.add_row(p.topology, str(p.concurrency), *map(figure, figures), p.bottleneck, limits)
+        met = ["met" if p.meets_limits else "missed"] * judged
+        table.add_row(p.topology, str(p.concurrency), *map(figure, figures), p.bottleneck, *met)
     Console(highlight=False).print(table)
 
 
