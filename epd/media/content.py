@@ -11,9 +11,7 @@ from blake3 import blake3
 from epd.errors import TooLarge
 from epd.media.deadline import Deadline
 
-_IN_MEMORY = (
-    16 << 20
-)  # more goes to a nameless file, so that memory does not follow a clip's length
+_IN_MEMORY = 16 << 20  # more goes to a nameless file, or memory would follow a clip's length
 _READ_BYTES = 64 << 10
 
 

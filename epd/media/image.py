@@ -14,9 +14,8 @@ from epd.media.deadline import Deadline
 from epd.models.recipe import Size
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-PngImagePlugin.MAX_TEXT_CHUNK = max(
-    PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20
-)  # editors write much XMP
+# Editors write much XMP.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
 Picture = Image.Image
 

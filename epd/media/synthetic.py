@@ -10,6 +10,8 @@ _PATCH = 48  # pixels between the colours that a scene blends
 _GRAIN = 12  # levels of noise, which make a file about as large as a photograph's
 _FPS = 8
 _PAN = 4  # pixels a frame
+# Or the bytes would depend on the number of cores, and with AVX-512 on what memory held before.
+_X264 = {"preset": "veryfast", "threads": "1", "x264-params": "cpu-independent=1"}
 
 
 def jpeg(seed: int, width: int, height: int) -> bytes:
@@ -22,8 +24,7 @@ def mp4(seed: int, width: int, height: int, seconds: int) -> bytes:
     width, height, frames = width + width % 2, height + height % 2, seconds * _FPS
     scene = _scene(seed, width + frames * _PAN, height)
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
-        # One thread, so that the bytes do not depend on the number of cores.
-        stream = container.add_stream("h264", _FPS, {"preset": "veryfast", "threads": "1"})
+        stream = container.add_stream("h264", _FPS, _X264)
         stream.width, stream.height = width, height
         for left in range(0, frames * _PAN, _PAN):
             pixels = np.ascontiguousarray(scene[:, left : left + width])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -148,10 +149,7 @@ def fastest_cutter(threads: Executor) -> Cutter:
 
 def _steps(size: Size, tile: Tile) -> list[Size]:
     """The resizes that change anything. If none does, one step copies."""
-    sizes = [size, *tile.resizes]
-    return [step for before, step in zip(sizes, tile.resizes, strict=False) if step != before] or [
-        size
-    ]
+    return [step for before, step in pairwise([size, *tile.resizes]) if step != before] or [size]
 
 
 def _rows_of(whole: Pixels, start: int, end: int) -> Pixels:
@@ -160,8 +158,6 @@ def _rows_of(whole: Pixels, start: int, end: int) -> Pixels:
 
 def _blacken_margins(cut: Cut, size: Size) -> None:
     (tile, target), (width, height) = cut, cut[0].size
-    if (
-        min(tile.left, tile.top, size.width - tile.left - width, size.height - tile.top - height)
-        < 0
-    ):
+    right, bottom = size.width - tile.left - width, size.height - tile.top - height
+    if min(tile.left, tile.top, right, bottom) < 0:
         target[:] = 0

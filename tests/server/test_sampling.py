@@ -90,7 +90,7 @@ def test_h2_penalties_apply_to_the_first_token_and_count_it_afterwards(server, t
 
     inputs = dict(tiny_oracle.inputs(MESSAGES))
     scores = tiny_oracle.model(**inputs).logits[0, -1]
-    gap = float(scores[71] - scores[70])
+    gap = (scores[71] - scores[70]).item()
     first, _ = second_token()
     assert second_token(presence_penalty=2, frequency_penalty=2) == [first, 141 - first]
     assert second_token(presence_penalty=-2, frequency_penalty=-2) == [first, first]

@@ -9,7 +9,12 @@ import av
 import numpy as np
 
 _FAST = {
-    "libx264": {"preset": "veryfast", "crf": "12", "sc_threshold": "0"},
+    "libx264": {
+        "preset": "veryfast",
+        "crf": "12",
+        "sc_threshold": "0",
+        "x264-params": "cpu-independent=1",
+    },
     "libx265": {"preset": "ultrafast", "crf": "12", "x265-params": "log-level=none:pools=1"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "crf": "12", "b": "0"},
     "libsvtav1": {"preset": "12", "crf": "12"},
