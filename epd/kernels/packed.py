@@ -14,6 +14,10 @@ def cpu_has_bfloat16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def cpu_has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
 def cpu_has_fbgemm() -> bool:
     return "fbgemm" in torch.backends.quantized.supported_engines
 

@@ -7,7 +7,13 @@ import torch
 from epd.errors import ConfigError
 from epd.kernels.native.build import BuildError
 from epd.kernels.native.ops import NativeKernels
-from epd.kernels.packed import FbgemmKernels, OneDnnKernels, cpu_has_bfloat16, cpu_has_fbgemm
+from epd.kernels.packed import (
+    FbgemmKernels,
+    OneDnnKernels,
+    cpu_has_amx,
+    cpu_has_bfloat16,
+    cpu_has_fbgemm,
+)
 from epd.kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
@@ -22,8 +28,8 @@ def fastest_dtype(device: torch.device) -> str:
 
 
 def tower_kernels(device: torch.device, dtype: torch.dtype, int8: bool = False) -> Kernels:
-    """For products of many rows. oneDNN alone has bfloat16 attention and Intel's matrix units."""
-    if device.type == "cpu" and dtype == torch.bfloat16 and cpu_has_bfloat16() and not int8:
+    """For products of many rows, where oneDNN alone can use Intel's matrix units."""
+    if device.type == "cpu" and dtype == torch.bfloat16 and cpu_has_amx() and not int8:
         return torch_kernels(device, dtype)
     return decoder_kernels(device, dtype, int8)
 

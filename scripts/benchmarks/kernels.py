@@ -19,6 +19,7 @@ from epd.engine.scheduler import Scheduler
 from epd.engine.sequence import Sequence
 from epd.kernels.batch import Segment
 from epd.kernels.native.build import load_library
+from epd.kernels.native.structs import variant_flags
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
 from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
@@ -43,9 +44,9 @@ def seconds(call):
 class Limits:
     """Each gives a rate. They are measured beside every run, since a shared machine's vary."""
 
-    def __init__(self):
+    def __init__(self, dtype, int8):
         source = str(Path(__file__).with_name("limits.c"))
-        self._c = c = load_library([source], ["-DSTORE_FLOAT32", "-fopenmp"], "native")
+        self._c = c = load_library([source], variant_flags(dtype, int8), "native")
         c.multiply_add.argtypes, c.multiply_add.restype = [c_int64, c_float, c_int], c_double
         c.read_all.argtypes, c.read_all.restype = [c_void_p, c_int64, c_int], c_double
         self._data = torch.ones(1 << 27)
@@ -61,9 +62,9 @@ class Limits:
         return function(*arguments, torch.get_num_threads()) / (time.perf_counter() - start)
 
 
-def workloads(family, limits, int8):
+def workloads(family, limits, dtype, int8):
     """Each with its name, its operations or bytes, the limit on those, and how often to repeat."""
-    dtype, c = getattr(torch, fastest_dtype(CPU)), family.decoder
+    c = family.decoder
     decoder = Decoder(c, Weights.of(family), decoder_kernels(CPU, dtype, int8), Ranks())
     runner = Runner(decoder, 16 * 9)
     runner.kv.zero_()
@@ -107,11 +108,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = range(parser.parse_args().rounds)
-    family, limits = open_model(DEFAULT_MODEL), Limits()
+    family, dtype = open_model(DEFAULT_MODEL), getattr(torch, fastest_dtype(CPU))
     keep_freed_memory()
     table = Table("workload", "weights", "ms", "rate", "limit", "share")
     for int8 in (False, True):
-        for name, run, amount, limit, repeats in workloads(family, limits, int8):
+        limits = Limits(dtype, int8)
+        for name, run, amount, limit, repeats in workloads(family, limits, dtype, int8):
             pairs = [
                 (statistics.median(seconds(run) for _ in range(repeats)), limit()) for _ in rounds
             ]

@@ -6,18 +6,34 @@
 #define CHAINS 12
 #define STREAMS 4
 
+// The CPU's fastest multiply-add for this build's weights, which makes PRODUCTS in each lane.
+#if defined(WEIGHTS_INT8) && LANES == 16 && defined(__AVX512BW__)
+#define PRODUCTS 2
+#define STEP(x, by) (vec) _mm512_madd_epi16((__m512i)x, (__m512i)by)
+#elif defined(WEIGHTS_INT8) && LANES == 8
+#define PRODUCTS 2
+#define STEP(x, by) (vec) _mm256_madd_epi16((__m256i)x, (__m256i)by)
+#elif defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#define PRODUCTS 2
+#define STEP(x, by) _mm512_dpbf16_ps(x, (__m512bh)by, (__m512bh)by)
+#else
+#define PRODUCTS 1
+#define STEP(x, by) x * by + by
+#endif
+
 // Each thread does `count` rounds of independent multiply-adds. Returns the operations done.
 double multiply_add(i64 count, float by, int threads) {
-  float sum = 0;
-#pragma omp parallel num_threads(threads) reduction(+ : sum)
+#pragma omp parallel num_threads(threads)
   {
     vec chains[CHAINS];
     UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = splat(c);
     for (i64 i = 0; i < count; i++)
-      UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = chains[c] * by + by;
-    UNROLL for (int c = 0; c < CHAINS; c++) sum += total(chains[c]);
+      UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = STEP(chains[c], splat(by));
+    UNROLL for (int c = 0; c < CHAINS; c++) {
+      volatile float used = total(chains[c]);
+    }
   }
-  return sum ? 2.0 * count * CHAINS * LANES * threads : 0;
+  return 2.0 * PRODUCTS * count * CHAINS * LANES * threads;
 }
 
 // Each thread reads its part of `data` in several streams. Returns the bytes read.

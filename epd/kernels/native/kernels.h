@@ -23,6 +23,7 @@ typedef struct {
   const float *x, *residual;
   float *y;
   i64 rows;
+  const Matrix *next;  // the one that the team multiplies by afterwards, or null
   const float *gain;  // of an RMS norm, or null for none
   float eps;
 } Product;

@@ -21,7 +21,8 @@ int run_layers(const Layer *layers, i64 count, const Pool *pool, i64 layer_strid
     char *scratch = memory + team->thread * each;
     Pool own = *pool;
     for (const Layer *l = layers; l < layers + count; l++, own.kv += layer_stride) {
-      team_multiply(team, &(Product){l->qkv, x, NULL, qkv, rows, l->attention_norm, eps}, scratch);
+      const Product project = {l->qkv, x, NULL, qkv, rows, l->out, l->attention_norm, eps};
+      team_multiply(team, &project, scratch);
       if (l->head_gains) {
         SHARE_OUT(team, i, rows * rotated) {
           float *head = qkv + i / rotated * qkv_width + i % rotated * dim;
@@ -29,9 +30,12 @@ int run_layers(const Layer *layers, i64 count, const Pool *pool, i64 layer_strid
         }
       }
       team_attend(team, &own, batch, qkv, hidden);
-      team_multiply(team, &(Product){l->out, hidden, x, x, rows}, scratch);
-      team_multiply(team, &(Product){l->gated, x, NULL, hidden, rows, l->mlp_norm, eps}, scratch);
-      team_multiply(team, &(Product){l->down, hidden, x, x, rows}, scratch);
+      const Product rest[] = {
+          {l->out, hidden, x, x, rows, l->gated},
+          {l->gated, x, NULL, hidden, rows, l->down, l->mlp_norm, eps},
+          {l->down, hidden, x, x, rows, l + 1 < layers + count ? l[1].qkv : NULL},
+      };
+      for (int i = 0; i < 3; i++) team_multiply(team, rest + i, scratch);
     }
   }
   free(memory);

@@ -12,7 +12,11 @@
 #define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
 #define FEWEST_ROWS 24  // in a block, or the weights would be read too often
 #define MOST_ROWS 192
-#define LEAD_BYTES 384  // how far ahead a product of one or two rows fetches its weights
+#define WANTED_BYTES (256 << 10)  // of the next matrix, for a thread that would otherwise idle
+// How far ahead a product of one or two rows fetches its weights, and into which cache. These
+// were the best on a Zen 4 and on a Zen 3.
+#define LEAD_BYTES (LANES == 16 ? 1536 : 384)
+#define LEAD_LOCALITY (LANES == 16 ? 2 : 3)
 
 int panel_width(void) { return LANES; }
 int panel_depth(void) { return DEPTH; }
@@ -75,7 +79,7 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
       if (at >= depth * LANES) at += (PANELS - 1) * depth * LANES;
       UNROLL for (int c = 0; c < panels; c++)
         UNROLL for (int i = 0; i < STEP * LANES; i += 64 / sizeof(weight))
-          __builtin_prefetch(w + c * depth * LANES + at + i);
+          __builtin_prefetch(w + c * depth * LANES + at + i, 0, LEAD_LOCALITY);
     }
     UNROLL for (int j = 0; j < STEP; j += DEPTH)
       UNROLL for (int r = 0; r < rows; r++)
@@ -152,16 +156,29 @@ static void multiply_tile(const Product *p, const Block *b, i64 tile) {
   }
 }
 
+static i64 tiles_of(const Matrix *m) {
+  const i64 outputs = PANELS * LANES / (m->activation == GATED ? 2 : 1);
+  return (m->outputs + outputs - 1) / outputs;
+}
+
+static i64 depth_of(const Matrix *m) { return (m->inputs + STEP - 1) / STEP * STEP; }
+
+static void want_own_share(Team *team, const Matrix *m) {
+  const i64 tile = tiles_of(m) * team->thread / team->threads;
+  team->wanted = (const char *)((const weight *)m->weight + tile * depth_of(m) * PANELS * LANES);
+  team->wanted_end = team->wanted + WANTED_BYTES;
+}
+
 // Each thread prepares the blocks that it meets for itself, which saves waiting for the others.
 void team_multiply(Team *team, const Product *p, char *scratch) {
   const Matrix *m = p->matrix;
-  const i64 tile_outputs = PANELS * LANES / (m->activation == GATED ? 2 : 1);
-  const i64 tiles = (m->outputs + tile_outputs - 1) / tile_outputs;
+  const i64 tiles = tiles_of(m);
   const i64 most = block_rows(m->inputs), blocks = (p->rows + most - 1) / most;
   const i64 stride = stride_of(m->inputs), passes = (p->rows + ROWS - 1) / ROWS;
   Block b;
   b.x = (input *)scratch, b.first = -1, b.stride = stride / sizeof(input);
-  b.depth = (m->inputs + STEP - 1) / STEP * STEP;
+  b.depth = depth_of(m);
+  if (p->next) want_own_share(team, p->next);
   SHARE_OUT(team, i, blocks * tiles) {
     const i64 block = i / tiles, first = passes * block / blocks * ROWS;
     if (b.first != first) {

@@ -30,9 +30,13 @@ class Layer(ctypes.Structure):
     _fields_ = _fields("attention_norm head_gains mlp_norm qkv out gated down")
 
 
+def variant_flags(dtype: torch.dtype, int8: bool) -> list[str]:
+    store = f"-DSTORE_{str(dtype).removeprefix('torch.').upper()}"
+    return [store, "-fopenmp", *["-DWEIGHTS_INT8"] * int8]
+
+
 def load_kernels(dtype: torch.dtype, int8: bool, arch: str) -> ctypes.CDLL:
-    flags = [f"-DSTORE_{str(dtype).removeprefix('torch.').upper()}", "-fopenmp"]
-    flags += ["-DWEIGHTS_INT8"] * int8
+    flags = variant_flags(dtype, int8)
     c = load_library(["attention.c", "flash.c", "layers.c", "linear.c"], flags, arch)
     pointer, size = c_void_p, c_int64
     c.linear.argtypes = [*[pointer] * 4, size, c_int]

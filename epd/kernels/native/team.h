@@ -20,6 +20,7 @@ typedef struct {
   i64 thread, threads;
   i64 first, count;  // of this round's items
   i64 shares_left, taken;
+  const char *wanted, *wanted_end;  // memory that it will read next, and fetches while it waits
 } Team;
 
 // `counters` has one more than the region has threads, all zero.
@@ -41,6 +42,8 @@ static inline i64 take(Team *t) {
   t->first += t->count;
   i64 *done = &t->counters->value, seen = __atomic_add_fetch(done, t->taken, __ATOMIC_ACQ_REL);
   for (i64 spins = 0; seen < t->first; seen = __atomic_load_n(done, __ATOMIC_ACQUIRE)) {
+    for (int n = 0; n < 16 && t->wanted < t->wanted_end; n++, t->wanted += 64)
+      __builtin_prefetch(t->wanted, 0, 2);
     // Whoever holds the last item may be waiting for a core, so offer this one.
     if (spins++ > SPINS) nanosleep(&(struct timespec){0, 1000}, NULL);
 #ifdef __x86_64__

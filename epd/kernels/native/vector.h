@@ -34,7 +34,9 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 
 INLINE vec larger(vec a, vec b) {
-#if LANES == 8
+#if LANES == 16
+  return _mm512_max_ps(a, b);
+#elif LANES == 8
   return _mm256_max_ps(a, b);
 #else
   return choose(a > b, a, b);
