@@ -29,9 +29,9 @@ double multiply_add(i64 count, float by, int threads) {
     UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = splat(c);
     for (i64 i = 0; i < count; i++)
       UNROLL for (int c = 0; c < CHAINS; c++) chains[c] = STEP(chains[c], splat(by));
-    UNROLL for (int c = 0; c < CHAINS; c++) {
-      volatile float used = total(chains[c]);
-    }
+    vec sum = {0};
+    UNROLL for (int c = 0; c < CHAINS; c++) sum += chains[c];
+    asm volatile("" : : "m"(sum));  // or the compiler leaves out the work
   }
   return 2.0 * PRODUCTS * count * CHAINS * LANES * threads;
 }

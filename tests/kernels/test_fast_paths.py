@@ -111,7 +111,15 @@ def test_native_vision_attention_equals_the_reference(native, lengths, head_dim,
     qkv, angles = random(sum(lengths), 6 * head_dim), random(sum(lengths), head_dim // 2)
     arguments = 2, lengths, Rotation(angles.cos(), angles.sin()) if turned else None
     expected = REFERENCE.vision_attention(qkv.clone(), *arguments)
-    assert_close(native.vision_attention(qkv, *arguments), expected, torch.float32)
+    operands = native.dtype if native.dtype is torch.bfloat16 else torch.float32
+    assert_close(native.vision_attention(qkv, *arguments), expected, operands)
+
+
+@pytest.mark.parametrize("head_dim", [1, 31, 33])
+def test_native_vision_attention_takes_an_odd_head_size(native, head_dim):
+    qkv = random(101, 6 * head_dim)
+    expected = REFERENCE.vision_attention(qkv.clone(), 2, [101], None)
+    assert_close(native.vision_attention(qkv, 2, [101], None), expected, native.dtype)
 
 
 @pytest.mark.parametrize("head_norm", [False, True])
@@ -214,4 +222,5 @@ def test_without_a_compiler_the_decoder_takes_the_torch_path_and_says_so(monkeyp
 @pytest.mark.parametrize("arch", ["skylake-avx512", "cooperlake", "alderlake"])
 @pytest.mark.parametrize("flags", [[], ["-DWEIGHTS_INT8"]])
 def test_the_products_compile_for_instruction_sets_that_this_cpu_may_lack(arch, flags):
-    assert load_library(["linear.c"], ["-DSTORE_BFLOAT16", "-fopenmp", *flags], arch).linear
+    files = ["attention.c", "flash.c", "linear.c"]
+    assert load_library(files, ["-DSTORE_BFLOAT16", "-fopenmp", *flags], arch).linear

@@ -9,6 +9,42 @@
 #define TALL 6  // with WIDE, as many sums as stay in registers
 #define STRETCH 48  // keys at a time; with their values they stay in the first-level cache
 
+// Where the CPU multiplies pairs of bfloat16, the products' operands are folded into those: a lane
+// then holds two neighbouring terms of a sum.
+#if defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#define TERMS 2
+INLINE vec add_terms(vec sum, float a, vec b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)_mm512_set1_ps(a));
+}
+#else
+#define TERMS 1
+INLINE vec add_terms(vec sum, float a, vec b) { return add_product(sum, splat(a), b); }
+#endif
+
+INLINE vec pair(vec even, vec odd) {
+  return (vec)(((uvec)even + 0x8000) >> 16 | (((uvec)odd + 0x8000) & 0xffff0000));
+}
+
+// Row n becomes the pairs of rows 2n and 2n + 1. A row has `width` vectors.
+INLINE void fold_rows(vec *rows, i64 count, i64 width) {
+  if (TERMS == 1) return;
+  for (i64 n = 0; n < count; n += 2)
+    for (i64 c = 0; c < width; c++)
+      rows[n / 2 * width + c] =
+          pair(rows[n * width + c], n + 1 < count ? rows[(n + 1) * width + c] : splat(0));
+}
+
+// The same for the numbers within a row, which has room for whole pairs of vectors.
+INLINE void fold_within(float *row, i64 count) {
+  if (TERMS == 1) return;
+  row[count] = 0;
+  for (i64 i = 0; i < count; i += 2 * LANES) {
+    const vec low = *(vec *)(row + i), high = *(vec *)(row + i + LANES);
+    *(vec *)(row + i / 2) = pair(__builtin_shuffle(low, high, LANE_IDS * 2),
+                                 __builtin_shuffle(low, high, LANE_IDS * 2 + 1));
+  }
+}
+
 typedef struct {
   vec peak[WIDE], mass[WIDE];
   ivec last[WIDE];
@@ -21,10 +57,10 @@ INLINE void outer(vec (*out)[WIDE], const vec *fade, const float *a, i64 n_strid
   UNROLL for (int n = 0; n < TALL; n++)
     UNROLL for (int c = 0; c < WIDE; c++) sums[n][c] = fade ? out[n][c] * fade[c] : splat(0);
 #pragma GCC unroll 4
-  for (i64 k = 0; k < depth; k++)
+  for (i64 k = 0; k < (depth + TERMS - 1) / TERMS; k++)
     UNROLL for (int n = 0; n < TALL; n++)
       UNROLL for (int c = 0; c < WIDE; c++)
-        sums[n][c] = add_product(sums[n][c], splat(a[n * n_stride + k * k_stride]), b[k][c]);
+        sums[n][c] = add_terms(sums[n][c], a[n * n_stride + k * k_stride], b[k][c]);
   UNROLL for (int n = 0; n < TALL; n++)
     UNROLL for (int c = 0; c < WIDE; c++) out[n][c] = sums[n][c];
 }
@@ -54,7 +90,8 @@ void attend_many(const Queries *q) {
   const i64 groups = (q->count + GROUP - 1) / GROUP;
   vec in[groups][dim][WIDE] ALIGNED, out[groups][padded][WIDE] ALIGNED;
   vec scores[STRETCH][WIDE] ALIGNED;
-  float keys[STRETCH][dim], values[STRETCH][padded];
+  const i64 room = (padded / (2 * LANES) + 1) * 2 * LANES;
+  float keys[STRETCH][room] ALIGNED, values[STRETCH][room] ALIGNED;
   Softmax softmax[groups];
   memset(out, 0, sizeof out), memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
 
@@ -65,17 +102,21 @@ void attend_many(const Queries *q) {
     softmax[g].peak[c][lane] = -INFINITY, softmax[g].mass[c][lane] = 0;
     softmax[g].last[c][lane] = q->last[own];
   }
+  for (i64 g = 0; g < groups; g++) fold_rows(in[g][0], dim, WIDE);
 
   for (i64 start = 0; start < q->keys; start += STRETCH) {
     const i64 count = MIN(STRETCH, q->keys - start);
     for (i64 t = 0; t < count; t++) q->fetch(q->source, start + t, keys[t], values[t]);
+    for (i64 t = 0; t < count; t++) fold_within(keys[t], dim);
+    fold_rows((vec *)values, count, room / LANES);
     for (i64 g = 0; g < groups; g++) {
       if (start > softmax[g].last[WIDE - 1][LANES - 1]) continue;
       vec fade[WIDE];
-      for (i64 t = 0; t < count; t += TALL) outer(scores + t, NULL, keys[t], dim, 1, in[g], dim);
+      for (i64 t = 0; t < count; t += TALL) outer(scores + t, NULL, keys[t], room, 1, in[g], dim);
       weigh(softmax + g, scores, start, count, fade);
+      fold_rows(scores[0], count, WIDE);
       for (i64 d = 0; d < dim; d += TALL)
-        outer(out[g] + d, fade, values[0] + d, 1, padded, scores, count);
+        outer(out[g] + d, fade, values[0] + d, 1, room, scores, count);
     }
   }
 
