@@ -1,11 +1,17 @@
-"""What `epd plan` predicts beside what `epd bench` measures. It fails at a difference of 25%."""
+"""What `epd plan` predicts beside what `epd bench` measures. It fails at a difference of 25%.
+
+The last column is the machine's arithmetic rate at each run, as a share of that at the plan.
+"""
 
 import argparse
 import asyncio
+import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import torch
 
 from epd.bench.client import connect
 from epd.bench.load import Load
@@ -15,6 +21,7 @@ from epd.bench.plan.trial import trial_server
 from epd.bench.summary import Limits
 from epd.bench.sweep import Sweep
 from epd.bench.workloads import Workload
+from scripts.benchmarks import kernels
 from tests.support.process import run_epd
 
 TOLERANCE = 0.25
@@ -37,12 +44,19 @@ def main():
     parser.add_argument("--topologies", nargs="+", help="by default, all that fit")
     parser.add_argument("--workloads", nargs="+", choices=REQUESTS, default=list(REQUESTS))
     arguments, plan_flags = parser.parse_known_args()
+    machine = kernels.Limits(torch.float32, int8=False)
+
+    def rates():
+        return [machine.arithmetic() for _ in range(3)]
+
+    before = rates()
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.profile or Path(folder, "profile.json")
         files = "--profile", path, "--output", Path(folder, "plan.yaml")
         if (planned := run_epd("plan", "--workload", "mix", *files, *plan_flags)).returncode:
             sys.exit(planned.stderr)
         profile = Profile.read(path)
+    planned_at = statistics.mean(before + rates())
     workloads = [
         Workload(**profile.workload.model_dump() | {"name": n}) for n in arguments.workloads
     ]
@@ -51,17 +65,18 @@ def main():
         for workload in workloads
     }
     worst = 0
-    print("topology  workload  at once  predicted  measured  error")
+    print("topology  workload  at once  predicted  measured  error  machine")
     with trial_server(profile.settings, profile.budget) as trial:
         for topology in arguments.topologies or sorted(predictions[workloads[0]]):
             trial.ask("/cluster/scale", {"topology": topology})
             for workload in workloads:
-                predicted = predictions[workload][topology]
+                predicted, before = predictions[workload][topology], rates()
                 measured = asyncio.run(throughput(trial, workload, predicted.concurrency))
                 worst = max(worst, abs(error := predicted.throughput / measured - 1))
                 print(
                     f"{topology:10}{workload.name:10}{predicted.concurrency:7}"
-                    f"{predicted.throughput:11.3f}{measured:10.3f}{error:+7.0%}",
+                    f"{predicted.throughput:11.3f}{measured:10.3f}{error:+7.0%}"
+                    f"{statistics.mean(before + rates()) / planned_at:9.0%}",
                     flush=True,
                 )
     sys.exit(worst > TOLERANCE)
