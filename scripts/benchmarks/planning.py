@@ -25,11 +25,13 @@ from scripts.benchmarks import kernels
 from tests.support.process import run_epd
 
 TOLERANCE = 0.25
-REQUESTS = {"text": 32, "photo": 4, "mix": 16}  # or one for each that is open, if that is more
+# `epd bench` sends four for each that is open. Photographs take too long for that.
+REQUESTS = {"text": None, "photo": 4, "mix": 16}
 
 
 async def throughput(trial, workload, concurrency):
-    loads, requests = [Load(concurrency=concurrency)], max(REQUESTS[workload.name], concurrency)
+    loads, fewest = [Load(concurrency=concurrency)], REQUESTS[workload.name]
+    requests = fewest and max(fewest, concurrency)
     sweep = Sweep(workload=workload, loads=loads, requests=requests, seed=time.time_ns() % 10**9)
     async with connect(trial.url, trial.api_key) as client:
         [run] = (await sweep.run(client)).runs

@@ -23,7 +23,7 @@ _REPLICAS = (2, 4, 8)  # that share the cores, after one alone
 _BATCHES = {"core": (4, 16), "GPU": (4, 16, 64)}
 _BATCH_TOKENS = {"core": 8192, "GPU": 131_072}  # of prompts: a larger batch takes too long to fill
 _STEPS = 32  # of decode, to time
-_TEXT_ROUNDS = 3
+_TEXT_ROUNDS = 3  # each takes about a second, in which a shared host may be half as fast
 _PROMPTS = 16  # in a burst that times prefill and the gateway
 
 
@@ -92,20 +92,31 @@ class _Probe:
     async def costs(self, share: float, batches: list[int]) -> Costs:
         kinds = dict.fromkeys(("text", *self._workload.shares))
         requests = {kind: await self._alone(kind) for kind in kinds}
-        prompts, steps = min(_PROMPTS, max(batches, default=1)), {1: requests["text"].step}
+        prompts = min(_PROMPTS, max(batches, default=1))
+        prefills, steps = [], {batch: list[float]() for batch in batches}
+        for _ in range(_TEXT_ROUNDS):
+            prefills.append(await self._batched_prefill(prompts))
+            for batch in batches:
+                steps[batch].append(await self._batched_step(batch, requests["text"].prompt_tokens))
+        medians = {1: requests["text"].step} | {b: median(each) for b, each in steps.items()}
+        return Costs(
+            share=share, requests=requests, batched_prefill=median(prefills), steps=medians
+        )
+
+    async def _batched_prefill(self, prompts: int) -> float:
         before = self._trial.gateway_seconds()
         firsts = await self._burst("text", prompts, 1)
         self.gateway_request = (self._trial.gateway_seconds() - before) / len(firsts)
-        for batch in batches:
-            # The first to start must still be decoding when the last prompt is done.
-            filling = int(batch * requests["text"].prompt_tokens // self._step_tokens)
-            before = self._trial.gateway_seconds()
-            answers = await self._burst("text", batch, _STEPS + filling)
-            each = (self._trial.gateway_seconds() - before) / len(answers)
-            self.gateway_token = max(each - self.gateway_request, 0) / (_STEPS + filling - 1)
-            steps[batch] = _step(answers)
-        prefill = max(result.first_token for result in firsts) / prompts
-        return Costs(share=share, requests=requests, batched_prefill=prefill, steps=steps)
+        return max(result.first_token for result in firsts) / prompts
+
+    async def _batched_step(self, batch: int, prompt_tokens: float) -> float:
+        # The first to start must still be decoding when the last prompt is done.
+        tokens = _STEPS + int(batch * prompt_tokens // self._step_tokens)
+        before = self._trial.gateway_seconds()
+        answers = await self._burst("text", batch, tokens)
+        each = (self._trial.gateway_seconds() - before) / len(answers)
+        self.gateway_token = max(each - self.gateway_request, 0) / (tokens - 1)
+        return _step(answers)
 
     async def _alone(self, kind: Kind) -> RequestCost:
         """The mean over a group for `repeated`, whose first request alone is encoded."""
