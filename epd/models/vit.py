@@ -30,11 +30,15 @@ class Block:
         self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None
     ) -> Tensor:
         """`x` is [patch, width]. Patches attend within their own run of `lengths`."""
-        self.kernels.pace()
+        pace = self.kernels.pace
+        pace()
         qkv = self.qkv(self.attention_norm(x))
+        pace()
         x = self.out(self.kernels.vision_attention(qkv, self.heads, lengths, rotation), residual=x)
-        self.kernels.pace()
-        return self.down(self.up(self.mlp_norm(x)), residual=x)
+        pace()
+        hidden = self.up(self.mlp_norm(x))
+        pace()
+        return self.down(hidden, residual=x)
 
 
 class Normaliser:

@@ -103,7 +103,7 @@ class Pipeline:
         self._computers = deque(stage for stage in (self._encode, self._generation) if stage)
 
     def pace_with(self, pace: Callable[[], None]) -> None:
-        """A tile takes seconds on a CPU, so the tower calls `pace` between its layers."""
+        """A tile takes a second on a CPU, so the tower calls `pace` within each layer."""
         if self._vision:
             self._vision.kernels.pace = pace
 
