@@ -1,8 +1,10 @@
+from operator import attrgetter
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd.engine.blocks import BlockPool
-from epd.engine.scheduler import Scheduler
+from epd.engine.scheduler import Chunk, Scheduler
 from epd.engine.sequence import Sequence
 from epd.params.prompt import BLOCK_SIZE, MediaItem, Prompt, Span
 from epd.params.sampling import Sampling
@@ -112,8 +114,8 @@ def test_a_choice_whose_step_failed_copies_the_last_block_again():
     failed = scheduler.schedule().chunks
     for chunk in failed:
         scheduler.finish(chunk, computed=False)
-    again = step(scheduler).chunks
-    assert [(c.blocks, c.original) for c in again] == [(c.blocks, c.original) for c in failed]
+    fields = attrgetter(*Chunk.__slots__)
+    assert list(map(fields, step(scheduler).chunks)) == list(map(fields, failed))
     assert failed[1].original == first.blocks[-1]
     for branch in branches:
         scheduler.remove(branch)
