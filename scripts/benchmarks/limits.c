@@ -13,7 +13,7 @@
 #elif defined(WEIGHTS_INT8) && LANES == 8
 #define PRODUCTS 2
 #define STEP(x, by) (vec) _mm256_madd_epi16((__m256i)x, (__m256i)by)
-#elif defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#elif defined(MULTIPLIES_BFLOAT16)
 #define PRODUCTS 2
 #define STEP(x, by) _mm512_dpbf16_ps(x, (__m512bh)by, (__m512bh)by)
 #else

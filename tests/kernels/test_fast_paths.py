@@ -10,6 +10,7 @@ from epd.errors import ConfigError
 from epd.kernels.batch import PagedBatch, Segment
 from epd.kernels.native.build import load_library
 from epd.kernels.native.ops import NativeKernels
+from epd.kernels.native.structs import variant_flags
 from epd.kernels.reference import ACTIVATIONS, Kernels, LayerWeights, Rotation
 from epd.kernels.select import decoder_kernels, torch_kernels
 from epd.models.decoder import Decoder
@@ -220,7 +221,7 @@ def test_without_a_compiler_the_decoder_takes_the_torch_path_and_says_so(monkeyp
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's")
 @pytest.mark.parametrize("arch", ["skylake-avx512", "cooperlake", "alderlake"])
-@pytest.mark.parametrize("flags", [[], ["-DWEIGHTS_INT8"]])
-def test_the_products_compile_for_instruction_sets_that_this_cpu_may_lack(arch, flags):
+@pytest.mark.parametrize("quantised", [False, True])
+def test_the_products_compile_for_instruction_sets_that_this_cpu_may_lack(arch, quantised):
     files = ["attention.c", "flash.c", "linear.c"]
-    assert load_library(files, ["-DSTORE_BFLOAT16", "-fopenmp", *flags], arch).linear
+    assert load_library(files, variant_flags(torch.bfloat16, quantised), arch).linear

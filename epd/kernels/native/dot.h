@@ -63,7 +63,7 @@ typedef vec sums;
 #define DEPTH 1
 #endif
 
-#if defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#if defined(MULTIPLIES_BFLOAT16)
 typedef stored input;
 INLINE float convert(const float *x, input *out, i64 count) {
   for (i64 i = 0; i < count; i++) out[i] = narrow(x[i]);

@@ -11,7 +11,7 @@
 
 // Where the CPU multiplies pairs of bfloat16, the products' operands are folded into those: a lane
 // then holds two neighbouring terms of a sum.
-#if defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#if defined(MULTIPLIES_BFLOAT16)
 #define TERMS 2
 INLINE vec add_terms(vec sum, float a, vec b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)_mm512_set1_ps(a));

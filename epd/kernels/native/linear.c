@@ -123,9 +123,13 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
   }
 }
 
+INLINE i64 tile_outputs(const Matrix *m) {
+  return PANELS * LANES / (m->activation == GATED ? 2 : 1);
+}
+
 // The rows of y lie too far apart for the hardware to fetch them by itself.
 INLINE void expect(const Product *p, i64 row, i64 tile) {
-  const i64 columns = PANELS * LANES / (p->matrix->activation == GATED ? 2 : 1);
+  const i64 columns = tile_outputs(p->matrix);
   const i64 at = row * p->matrix->outputs + tile * columns;
   for (i64 i = 0; i < columns; i += 16) {
     __builtin_prefetch(p->y + at + i, 1);
@@ -157,7 +161,7 @@ static void multiply_tile(const Product *p, const Block *b, i64 tile) {
 }
 
 static i64 tiles_of(const Matrix *m) {
-  const i64 outputs = PANELS * LANES / (m->activation == GATED ? 2 : 1);
+  const i64 outputs = tile_outputs(m);
   return (m->outputs + outputs - 1) / outputs;
 }
 

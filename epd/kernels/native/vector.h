@@ -24,6 +24,10 @@
 #define LANE_IDS ((ivec){0, 1, 2, 3})
 #endif
 
+#if defined(STORE_BFLOAT16) && defined(__AVX512BF16__)
+#define MULTIPLIES_BFLOAT16
+#endif
+
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4)));
