@@ -21,11 +21,11 @@ from epd.errors import (
 )
 
 if TYPE_CHECKING:
+    from epd.frontend.answer import Delta
     from epd.llm.api import LLM, MultimodalEncoder
     from epd.llm.results import Choice, Result
-    from epd.params.handover import DisaggregatedParams
-    from epd.params.sampling import Logprobs, SamplingParams
-    from epd.router.answer import Delta
+    from epd.protocol.handover import DisaggregatedParams
+    from epd.protocol.sampling import Logprobs, SamplingParams
 
 __version__ = "0.1.0"
 
@@ -61,10 +61,10 @@ _HOMES = {
     "MultimodalEncoder": "epd.llm.api",
     "Choice": "epd.llm.results",
     "Result": "epd.llm.results",
-    "Delta": "epd.router.answer",
-    "DisaggregatedParams": "epd.params.handover",
-    "SamplingParams": "epd.params.sampling",
-    "Logprobs": "epd.params.sampling",
+    "Delta": "epd.frontend.answer",
+    "DisaggregatedParams": "epd.protocol.handover",
+    "SamplingParams": "epd.protocol.sampling",
+    "Logprobs": "epd.protocol.sampling",
 }
 
 

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from epd.params.media import MediaOptions
+from epd.protocol.media import MediaOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 

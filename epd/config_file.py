@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from epd.config import Config, ItemLimits, RoleConfig, not_a_topology
 from epd.errors import ConfigError
-from epd.params.media import Edges, MediaOptions
+from epd.protocol.media import Edges, MediaOptions
 
 _Key = tuple[str, ...]
 

@@ -13,7 +13,7 @@ from tests.support.process import ROOT
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("epd.stages.assembly, epd.stages.worker", ["ray", "nixl", "fastapi", "PIL", "triton"]),
+        ("epd.worker.assembly, epd.worker.loop", ["ray", "nixl", "fastapi", "PIL", "triton"]),
         ("epd.server.app, epd.cluster.deployment", ["torch"]),
         ("epd.cli.main", ["torch", "ray", "fastapi", "numpy"]),
     ],

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd import DisaggregatedParams, HandoverError, Logprobs, UnknownVersion
-from epd.params.handles import InlineHandle, NixlHandle, Piece, ShmHandle
-from epd.params.handover import EncodedItem, KvHandle, KvLayout
+from epd.protocol.handles import InlineHandle, NixlHandle, Piece, ShmHandle
+from epd.protocol.handover import EncodedItem, KvHandle, KvLayout
 
 NIXL = NixlHandle("P0", (Piece("P0-1", "DRAM", 0, ((2**47, 4096),)),), 2**47 + 8, 2**52)
 SHM = ShmHandle("host:1:2:0", "epd-" + "0" * 32, 4096, 64, 128)

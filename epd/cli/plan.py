@@ -100,7 +100,7 @@ def _measure(settings: dict[str, Any], budget: "Budget | None", workload: "Workl
     from epd.bench.plan.profile import Budget
     from epd.bench.plan.trial import trial_server
     from epd.cli.signals import stop_on_signals
-    from epd.stages.cores import usable_cores
+    from epd.worker.cores import usable_cores
 
     if not (budget and budget.gpus):
         budget = Budget(cores=min(budget.count if budget else 256, usable_cores()))

@@ -9,7 +9,7 @@ from typer import Option
 from epd.cli import options
 
 if TYPE_CHECKING:
-    from epd.router.answer import Delta
+    from epd.frontend.answer import Delta
 
 
 def run(
@@ -44,9 +44,9 @@ def run(
     from epd.cluster.deployment import Blueprint, deploy
     from epd.config import Config
     from epd.config_file import load_config
+    from epd.frontend.query import Chat, Message, Query
     from epd.llm.inputs import source_of
-    from epd.params.sampling import SamplingParams
-    from epd.router.query import Chat, Message, Query
+    from epd.protocol.sampling import SamplingParams
 
     config = load_config(
         config_file, **{k: v for k, v in flags.items() if k in Config.model_fields}

@@ -17,15 +17,15 @@ from epd.cluster.placement import Need
 from epd.cluster.process import keep_freed_memory, show_gpus, tune_process, use_interface
 from epd.config import Config
 from epd.models.hub import open_model
+from epd.protocol.messages import Capacity, Command, Counts, Event, Load
 from epd.router.workers import RankInfo
-from epd.stages.messages import Capacity, Command, Counts, Event, Load
-from epd.transfer.gauge import Gauge, Link
+from epd.transfer.gauge import Gauge, LinkSpeed
 
 if TYPE_CHECKING:
     import torch
 
-    from epd.stages.follower import Follower
-    from epd.stages.worker import Worker
+    from epd.worker.follower import Follower
+    from epd.worker.loop import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +74,11 @@ class RankActor:
         import torch
 
         from epd.cluster.group import Group
-        from epd.stages.assembly import assemble, assemble_follower
-        from epd.stages.cores import CoreShare, usable_cores
-        from epd.stages.gpu import Gpu
-        from epd.stages.seat import Seat
-        from epd.stages.worker import Worker
+        from epd.worker.assembly import assemble, assemble_follower
+        from epd.worker.cores import CoreShare, usable_cores
+        from epd.worker.gpu import Gpu
+        from epd.worker.loop import Worker
+        from epd.worker.rank_context import RankContext
 
         use_interface(config.network_interface)
         context, need, family = ray.get_runtime_context(), self._need, open_model(config.model)
@@ -96,13 +96,15 @@ class RankActor:
                 self._id,
                 torch.__version__,
             )
-        seat = Seat(self._id, need.role, self._device, getattr(torch, dtype), gpu, group)
+        rank_context = RankContext(
+            self._id, need.role, self._device, getattr(torch, dtype), gpu, group
+        )
         capacity, agents = None, {}
         if group.rank:
-            self._rank = follower = assemble_follower(family, config, seat)
+            self._rank = follower = assemble_follower(family, config, rank_context)
             self._gauge = follower.gauge
         else:
-            pipeline, capacity = assemble(family, config, seat)
+            pipeline, capacity = assemble(family, config, rank_context)
             most = config.role(need.role).num_cpus
             cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
             self._rank = self._worker = Worker(pipeline, cores)
@@ -115,7 +117,7 @@ class RankActor:
         """With nothing to do, this is the ping: it needs the lock that a stuck rank would hold."""
         self._rank.link(joined, departed)
 
-    def links_from(self, peers: Sequence[str], seconds: float) -> list[Link]:
+    def links_from(self, peers: Sequence[str], seconds: float) -> list[LinkSpeed]:
         return self._gauge.links_from(peers, seconds) if self._gauge else []
 
     def submit(self, commands: list[Command]) -> None:

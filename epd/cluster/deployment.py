@@ -11,9 +11,9 @@ from epd.cluster.runtime import ray_runtime
 from epd.cluster.supervisor import Launcher, Supervisor
 from epd.config import Config
 from epd.errors import ConfigError
+from epd.frontend.planner import Planner
 from epd.models.hub import open_model
 from epd.router.pixels import PixelSource
-from epd.router.planner import Planner
 from epd.router.router import Router
 
 logger = logging.getLogger(__name__)

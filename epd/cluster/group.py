@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from epd.errors import WorkerLost
-from epd.models.ranks import Ranks, Topic
+from epd.layers.ranks import Ranks, Topic
 
 # A rank waits in `receive` for as long as the server idles. A dead peer is an error at once.
 _FOR_EVER = timedelta(days=3650)

@@ -18,7 +18,7 @@ from epd.cluster.remote import RemoteWorker
 from epd.cluster.reservations import Reservations, cluster_gpus
 from epd.config import Config, Role
 from epd.errors import EpdError, WorkerLost, first_line
-from epd.router.workers import Worker, WorkerInfo
+from epd.router.workers import WorkerClient, WorkerInfo
 from epd.transfer.gauge import log_slowest
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class RayLauncher:
         self._gateway_agents = gateway_agents
         self._needs = Needs(config, cluster_gpus())
         self._reservations = Reservations()
-        self._replicas: dict[Worker, _Replica] = {}
+        self._replicas: dict[WorkerClient, _Replica] = {}
         self._cleanups: set[ExitStack] = set()  # of those that are starting too
         self._links: set[asyncio.Task[None]] = set()
         # One dtype for all, since tensors pass between them. Decode's speed counts most.
@@ -59,7 +59,7 @@ class RayLauncher:
     async def plan(self, replicas: Mapping[Role, int]) -> None:
         await self._reservations.plan(self._needs.of_all(replicas))
 
-    async def start(self, worker_id: str, role: Role) -> tuple[Worker, int | None]:
+    async def start(self, worker_id: str, role: Role) -> tuple[WorkerClient, int | None]:
         need = self._needs.of(role)
         self._cleanups.add(cleanup := ExitStack())
         try:
@@ -70,12 +70,12 @@ class RayLauncher:
             raise
         if (capacity := ranks[0].capacity) is None:
             raise WorkerLost(f"{worker_id} has no rank 0.")
-        info = WorkerInfo(worker_id, role, tuple(rank.info for rank in ranks), capacity.reach)
+        info = WorkerInfo(worker_id, role, tuple(rank.info for rank in ranks), capacity.transports)
         self._introduce(_Replica(worker := RemoteWorker(actors, info), ranks[0].agents, cleanup))
         facts = [ranks[0].info.device, self._dtype, f"{capacity.kernels} kernels"]
         facts += [f"{need.ranks} ranks"] * (need.ranks > 1)
         facts += [f"KV for {capacity.kv_tokens:,} tokens"] if capacity.kv_tokens else []
-        logger.info("%s: %s, tensors by %s.", worker_id, ", ".join(facts), capacity.reach.best)
+        logger.info("%s: %s, tensors by %s.", worker_id, ", ".join(facts), capacity.transports.best)
         try:
             replica = self._replicas[worker]
             await asyncio.gather(*(self._log_link(replica, peer) for peer in self._peers(replica)))
@@ -84,7 +84,7 @@ class RayLauncher:
             raise
         return worker, capacity.kv_tokens
 
-    def stop(self, worker: Worker) -> None:
+    def stop(self, worker: WorkerClient) -> None:
         replica = self._replicas.pop(worker)
         self._clean(replica.cleanup)
         for peer in self._peers(replica):

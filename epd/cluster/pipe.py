@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing, suppress
 
-from epd.stages.messages import Event
+from epd.protocol.messages import Event
 
 _LENGTH = struct.Struct("<Q")
 

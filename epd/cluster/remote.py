@@ -1,4 +1,4 @@
-"""The router's `Worker`, over a replica's Ray actors."""
+"""The router's `WorkerClient`, over a replica's Ray actors."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -9,9 +9,9 @@ from ray.exceptions import RayError
 
 from epd.cluster import pipe
 from epd.errors import WorkerLost, first_line
+from epd.protocol.messages import Command, Counts, Event, Load
 from epd.router.workers import WorkerInfo
-from epd.stages.messages import Command, Counts, Event, Load
-from epd.transfer.gauge import Link
+from epd.transfer.gauge import LinkSpeed
 
 
 class RemoteWorker:
@@ -64,7 +64,7 @@ class RemoteWorker:
         with _as_lost():
             await asyncio.gather(*(actor.link.remote(joined, departed) for actor in self._actors))
 
-    async def links_from(self, peers: Sequence[str], seconds: float) -> list[Link]:
+    async def links_from(self, peers: Sequence[str], seconds: float) -> list[LinkSpeed]:
         with _as_lost():
             ranks = [actor.links_from.remote(peers, seconds) for actor in self._actors]
             return [link for links in await asyncio.gather(*ranks) for link in links]

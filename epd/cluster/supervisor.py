@@ -13,7 +13,7 @@ from epd.config import Role, parse_topology
 from epd.errors import ConfigError, EpdError, Unavailable
 from epd.router.members import Member
 from epd.router.router import Router
-from epd.router.workers import Worker
+from epd.router.workers import WorkerClient
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ class Launcher(Protocol):
     async def plan(self, replicas: Mapping[Role, int]) -> None:
         """Reserve places for them together, or raise ConfigError."""
 
-    async def start(self, worker_id: str, role: Role) -> tuple[Worker, int | None]:
+    async def start(self, worker_id: str, role: Role) -> tuple[WorkerClient, int | None]:
         """A loaded worker, and how many tokens its KV pool holds."""
 
-    def stop(self, worker: Worker) -> None: ...
+    def stop(self, worker: WorkerClient) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
-class Post:
+class ReplicaSlot:
     """One replica of the topology, whichever worker fills it now."""
 
     id: str
@@ -50,7 +50,7 @@ class Post:
 class Supervisor:
     def __init__(self, router: Router, launcher: Launcher) -> None:
         self.topology = ""
-        self.posts: list[Post] = []
+        self.slots: list[ReplicaSlot] = []
         self._router = router
         self._fleet = router.fleet
         self._launcher = launcher
@@ -75,7 +75,7 @@ class Supervisor:
             wanted = Counter(parse_topology(topology))
             running = self._counts()
             missing = wanted - running
-            if self.posts and missing and (lack := self._launcher.lack(wanted, instead=True)):
+            if self.slots and missing and (lack := self._launcher.lack(wanted, instead=True)):
                 raise ConfigError(f"The workers of {topology} do not fit: {lack}.")
             surplus = self._surplus(running - wanted)
             try:
@@ -94,15 +94,15 @@ class Supervisor:
     def close(self) -> None:
         for change in self._changes:
             change.cancel()
-        for post in self.posts:
-            post.closing = True
-            if post.starting:
-                post.starting.cancel()
+        for slot in self.slots:
+            slot.closing = True
+            if slot.starting:
+                slot.starting.cancel()
 
-    def _surplus(self, counts: Mapping[Role, int]) -> list[Post]:
+    def _surplus(self, counts: Mapping[Role, int]) -> list[ReplicaSlot]:
         """Of each role, those without a worker that answers, and then the newest."""
-        posts = sorted(self.posts, key=lambda p: (bool(p.member and not p.member.silent), -p.since))
-        return [p for role, n in counts.items() for p in [p for p in posts if p.role == role][:n]]
+        slots = sorted(self.slots, key=lambda p: (bool(p.member and not p.member.silent), -p.since))
+        return [p for role, n in counts.items() for p in [p for p in slots if p.role == role][:n]]
 
     async def _restore(self, running: Counter[Role]) -> None:
         """Go back to what ran before a change that failed half way."""
@@ -111,66 +111,66 @@ class Supervisor:
             await self._open(running - self._counts())
 
     def _counts(self) -> Counter[Role]:
-        return Counter(post.role for post in self.posts)
+        return Counter(slot.role for slot in self.slots)
 
     async def _open(self, missing: Mapping[Role, int]) -> None:
         await self._launcher.plan(missing)
-        posts = []
+        slots = []
         for role in Counter(missing).elements():
-            taken = {post.id for post in self.posts}
+            taken = {slot.id for slot in self.slots}
             name = next(f"{role}{n}" for n in itertools.count() if f"{role}{n}" not in taken)
-            posts.append(Post(name, role))
-            self.posts.append(posts[-1])
-        starts = [asyncio.create_task(self._fill(post)) for post in posts]
+            slots.append(ReplicaSlot(name, role))
+            self.slots.append(slots[-1])
+        starts = [asyncio.create_task(self._fill(slot)) for slot in slots]
         try:
             await asyncio.gather(*starts)
         finally:
             for start in starts:
                 start.cancel()
-            self.posts = [post for post in self.posts if post.since or post not in posts]
+            self.slots = [slot for slot in self.slots if slot.since or slot not in slots]
 
-    async def _fill(self, post: Post) -> None:
-        worker, kv_tokens = await self._launcher.start(post.id, post.role)
-        post.member, post.since = self._fleet.add(worker), time.monotonic()
+    async def _fill(self, slot: ReplicaSlot) -> None:
+        worker, kv_tokens = await self._launcher.start(slot.id, slot.role)
+        slot.member, slot.since = self._fleet.add(worker), time.monotonic()
         if kv_tokens and kv_tokens < self._router.context:
             # Any request that is accepted must be able to finish with a pool to itself.
             logger.warning(
                 "The context is lowered from %s to %s tokens, which is what %s's KV pool holds.",
                 f"{self._router.context:,}",
                 f"{kv_tokens:,}",
-                post.id,
+                slot.id,
             )
             self._router.context = kv_tokens
 
-    async def _close(self, post: Post) -> None:
-        post.closing = True
-        if post.starting:
-            post.starting.cancel()
-        if post.member:
-            await self._fleet.drain(post.member)
-        self._vacate(post)
-        self.posts.remove(post)
+    async def _close(self, slot: ReplicaSlot) -> None:
+        slot.closing = True
+        if slot.starting:
+            slot.starting.cancel()
+        if slot.member:
+            await self._fleet.drain(slot.member)
+        self._vacate(slot)
+        self.slots.remove(slot)
 
-    def _vacate(self, post: Post) -> None:
-        if member := post.member:
-            post.member = None
+    def _vacate(self, slot: ReplicaSlot) -> None:
+        if member := slot.member:
+            slot.member = None
             self._fleet.remove(member)
             self._launcher.stop(member.worker)
 
     def _replace(self, member: Member) -> None:
-        for post in self.posts:
-            if post.member is member:
-                self._vacate(post)  # if it is only frozen, this ends it before it can wake
-                if not post.closing:
-                    post.starting = asyncio.create_task(self._refill(post))
+        for slot in self.slots:
+            if slot.member is member:
+                self._vacate(slot)  # if it is only frozen, this ends it before it can wake
+                if not slot.closing:
+                    slot.starting = asyncio.create_task(self._refill(slot))
 
-    async def _refill(self, post: Post) -> None:
-        if time.monotonic() - post.since > _STABLE_SECONDS:
-            post.failures = 0
-        while post.member is None:
-            await asyncio.sleep(min(2 ** min(post.failures, 10) - 1, _LONGEST_BACKOFF_SECONDS))
-            post.failures += 1
+    async def _refill(self, slot: ReplicaSlot) -> None:
+        if time.monotonic() - slot.since > _STABLE_SECONDS:
+            slot.failures = 0
+        while slot.member is None:
+            await asyncio.sleep(min(2 ** min(slot.failures, 10) - 1, _LONGEST_BACKOFF_SECONDS))
+            slot.failures += 1
             try:
-                await self._fill(post)
+                await self._fill(slot)
             except Exception as error:
-                logger.error("%s could not be replaced yet: %s", post.id, error)
+                logger.error("%s could not be replaced yet: %s", slot.id, error)

@@ -9,27 +9,27 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from epd.engine.grammar import Vocabulary
 from epd.engine.runner import Runner, StepInput
-from epd.engine.sampler import Picks
+from epd.engine.sampling.grammar import Vocabulary
+from epd.engine.sampling.sampler import SamplerOutput
+from epd.engine.sampling.scores import Draw
 from epd.engine.scheduler import Chunk, Scheduler
-from epd.engine.scores import Draw
 from epd.engine.sequence import AWAITED, Sequence
 from epd.errors import RequestError
-from epd.kernels.batch import Segment
+from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import guarded, upload
-from epd.params.sampling import Logprobs
+from epd.protocol.sampling import Logprobs
 
 # For each sequence that samples: a token for each of its choices, or why there is none.
 Sampled = dict[Sequence, list[tuple[int, Logprobs | None]] | RequestError]
 
 
 @dataclass(frozen=True, slots=True)
-class Flight:
+class InflightBatch:
     """A step that has been launched."""
 
     chunks: list[Chunk]
-    picks: Picks
+    picks: SamplerOutput
     places: dict[Sequence, range]  # of each one's choices among the picks
     errors: dict[Sequence, RequestError]
 
@@ -47,7 +47,7 @@ class Batch:
     chunks: list[Chunk]
     step: StepInput
     embedding_rows: list[int]
-    previous: Flight | None  # if that was still in flight when this was planned
+    previous: InflightBatch | None  # if that was still in flight when this was planned
 
 
 class Engine:
@@ -70,7 +70,7 @@ class Engine:
         self._embeddings = embeddings
         self._device = runner.kv.device
 
-    def plan(self, chunks: list[Chunk], previous: Flight | None = None) -> Batch:
+    def plan(self, chunks: list[Chunk], previous: InflightBatch | None = None) -> Batch:
         token_ids: list[int] = []
         media: dict[int, int] = {}  # row of the step: row of the embeddings
         logit_rows, carried = [], []
@@ -88,12 +88,12 @@ class Engine:
         positions = None
         if self.runner.decoder.config.mrope_axes:
             positions = np.concatenate([c.sequence.positions(c.start, c.end) for c in chunks])
-        segments = [Segment(chunk.start, chunk.length, chunk.blocks) for chunk in chunks]
+        slices = [SequenceSlice(chunk.start, chunk.length, chunk.blocks) for chunk in chunks]
         copies = [(c.original, c.blocks[-1]) for c in chunks if c.original is not None]
-        step = StepInput(segments, token_ids, list(media), logit_rows, positions, copies, carried)
+        step = StepInput(slices, token_ids, list(media), logit_rows, positions, copies, carried)
         return Batch(chunks, step, list(media.values()), previous)
 
-    def launch(self, batch: Batch) -> Flight:
+    def launch(self, batch: Batch) -> InflightBatch:
         """The slow part. It changes only the KV blocks that the batch holds, and its guides.
 
         A GPU is still working on the batch when this returns, and has finished `previous`.
@@ -108,7 +108,7 @@ class Engine:
             # the last tokens.
             return self._sample(batch.chunks, logits, previous.wait() if previous else {})
 
-    def _sample(self, chunks: list[Chunk], logits: Tensor, latest: Sampled) -> Flight:
+    def _sample(self, chunks: list[Chunk], logits: Tensor, latest: Sampled) -> InflightBatch:
         draws: list[Draw] = []
         places: dict[Sequence, range] = {}
         errors: dict[Sequence, RequestError] = {}
@@ -124,4 +124,4 @@ class Engine:
                 errors[sequence] = error
             places[sequence] = range(len(draws), len(draws) + len(sequence.choices))
             draws += [Draw(sequence.sampling, c, prompt, output, allowed) for c in sequence.choices]
-        return Flight(chunks, Picks(logits, draws), places, errors)
+        return InflightBatch(chunks, SamplerOutput(logits, draws), places, errors)

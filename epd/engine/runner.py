@@ -8,21 +8,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from epd.engine.replay import Graphs, Replays
+from epd.engine.cuda_graphs import CudaGraphRunner, Graphs
 from epd.errors import WorkerLost
-from epd.kernels.batch import PagedBatch, Segment
+from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.device import upload
+from epd.layers.ranks import Topic
 from epd.models.decoder import Decoder, MediaRows
 from epd.models.decoder_config import kv_heads_of
-from epd.models.ranks import Topic
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE
 
 
 @dataclass(frozen=True, slots=True)
 class StepInput:
     """The rows of a forward pass: each segment's tokens, one segment after another."""
 
-    segments: Sequence[Segment]
+    slices: Sequence[SequenceSlice]
     token_ids: Sequence[int]
     media_rows: Sequence[int]  # the rows that are placeholders
     logit_rows: Sequence[int]  # the rows whose next token is wanted
@@ -45,7 +45,7 @@ class Runner:
         shape = blocks + bool(graphs), heads, config.layers, 2, BLOCK_SIZE, config.head_dim
         self.kv = kernels.pool(shape)
         self._layers = list(self.kv.unbind(2))
-        self._replays = Replays(decoder, self._layers, blocks, graphs) if graphs else None
+        self._replays = CudaGraphRunner(decoder, self._layers, blocks, graphs) if graphs else None
 
     def forward(
         self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None = None
@@ -59,9 +59,9 @@ class Runner:
             self.kv[target] = self.kv[source]
         token_ids, rows = self._token_ids(step, sampled), len(step.token_ids)
         replays = self._replays
-        if replays and embeddings is None and len(step.segments) == rows <= replays.most:
-            return self._pick(replays(step.segments, token_ids, step.positions), step.logit_rows)
-        batch = PagedBatch(step.segments, self._device)
+        if replays and embeddings is None and len(step.slices) == rows <= replays.most:
+            return self._pick(replays(step.slices, token_ids, step.positions), step.logit_rows)
+        batch = PagedBatch(step.slices, self._device)
         positions = batch.indices[:, None]
         if step.positions is not None:
             positions = upload(step.positions, self._device)

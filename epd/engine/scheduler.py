@@ -4,9 +4,9 @@ from bisect import insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
 from epd.engine.sequence import Sequence, blocks_for
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE
 
 _RANK = attrgetter("rank")
 

@@ -7,9 +7,9 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from epd.engine.grammar import Guide
-from epd.params.prompt import BLOCK_SIZE, Prompt
-from epd.params.sampling import Sampling
+from epd.engine.sampling.grammar import GrammarMatcher
+from epd.protocol.prompt import BLOCK_SIZE, Prompt
+from epd.protocol.sampling import Sampling
 
 AWAITED = -1  # stands last in `tokens` for one that is still on the device
 
@@ -36,7 +36,7 @@ class Sequence:
     runnable: bool = False  # false while it waits for tensors from another stage
     horizon: int | None = None  # the first token whose embedding has not come yet
     media_rows: dict[int, int] = field(default_factory=dict)  # placeholder index: embedding row
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     _keys: list[bytes] = field(default_factory=list)
 
     @property

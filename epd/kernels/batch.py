@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from epd.kernels.device import upload
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE
 
 
 @dataclass(frozen=True, slots=True)
-class Segment:
+class SequenceSlice:
     """Consecutive tokens of one sequence. They attend to themselves and to the `start` before."""
 
     start: int
@@ -31,15 +31,15 @@ class PagedBatch:
 
     def __init__(
         self,
-        segments: Sequence[Segment],
+        slices: Sequence[SequenceSlice],
         device: torch.device,
         buffers: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> None:
         """`buffers` are the three tensors below, if the caller keeps them filled itself."""
-        self.segments = segments
+        self.slices = slices
         self._device = device
         self._tiles: dict[int, Tensor] = {}
-        tables, owners, indices = buffers or (upload(each, device) for each in _layout(segments))
+        tables, owners, indices = buffers or (upload(each, device) for each in _layout(slices))
         self.tables = tables  # [segment, block]
         self.owners = owners  # [row]: its segment
         self.indices = indices  # [row]: its place in its sequence
@@ -47,8 +47,8 @@ class PagedBatch:
     @cached_property
     def singles(self) -> int:
         """How many segments of one token lead the batch. The scheduler puts decoding first."""
-        longer = (number for number, s in enumerate(self.segments) if s.length > 1)
-        return next(longer, len(self.segments))
+        longer = (number for number, s in enumerate(self.slices) if s.length > 1)
+        return next(longer, len(self.slices))
 
     def tiles(self, size: int) -> Tensor:
         """The segments after `singles` in pieces of up to `size` rows: [tile, (first row, count)].
@@ -57,7 +57,7 @@ class PagedBatch:
         """
         if size not in self._tiles:
             tiles, row = [], self.singles
-            for s in self.segments[self.singles :]:
+            for s in self.slices[self.singles :]:
                 cuts = range(0, s.length, size)
                 tiles += [(s.start + at, row + at, min(size, s.length - at)) for at in cuts]
                 row += s.length
@@ -71,15 +71,15 @@ class PagedBatch:
         return self.tables[self.owners, self.indices // BLOCK_SIZE], self.indices % BLOCK_SIZE
 
 
-def tables_of(segments: Sequence[Segment]) -> NDArray[np.int64]:
-    tables = np.zeros((len(segments), max(len(s.blocks) for s in segments)), np.int64)
-    for table, segment in zip(tables, segments, strict=True):
-        table[: len(segment.blocks)] = segment.blocks
+def tables_of(slices: Sequence[SequenceSlice]) -> NDArray[np.int64]:
+    tables = np.zeros((len(slices), max(len(s.blocks) for s in slices)), np.int64)
+    for table, piece in zip(tables, slices, strict=True):
+        table[: len(piece.blocks)] = piece.blocks
     return tables
 
 
-def _layout(segments: Sequence[Segment]) -> tuple[NDArray[np.int64], ...]:
-    lengths = [segment.length for segment in segments]
-    owners = np.repeat(np.arange(len(segments), dtype=np.int64), lengths)
-    indices = np.concatenate([np.arange(s.start, s.end, dtype=np.int64) for s in segments])
-    return tables_of(segments), owners, indices
+def _layout(slices: Sequence[SequenceSlice]) -> tuple[NDArray[np.int64], ...]:
+    lengths = [piece.length for piece in slices]
+    owners = np.repeat(np.arange(len(slices), dtype=np.int64), lengths)
+    indices = np.concatenate([np.arange(s.start, s.end, dtype=np.int64) for s in slices])
+    return tables_of(slices), owners, indices

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.batch import PagedBatch
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -141,10 +141,10 @@ class Kernels:
         kv[blocks, :, 0, offsets] = rotated[:, -kv_heads:].to(kv.dtype)
         kv[blocks, :, 1, offsets] = heads[:, -kv_heads:].to(kv.dtype)
 
-        queries = rotated[:, :-kv_heads].split([segment.length for segment in batch.segments])
+        queries = rotated[:, :-kv_heads].split([piece.length for piece in batch.slices])
         outputs = [
-            _attend(query, kv, table, segment.end)
-            for query, table, segment in zip(queries, batch.tables, batch.segments, strict=True)
+            _attend(query, kv, table, piece.end)
+            for query, table, piece in zip(queries, batch.tables, batch.slices, strict=True)
         ]
         return torch.cat(outputs).flatten(1)
 

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from epd.errors import ConfigError
-from epd.kernels.native.build import BuildError
-from epd.kernels.native.ops import NativeKernels
+from epd.kernels.cpu.build import BuildError
+from epd.kernels.cpu.ops import NativeKernels
 from epd.kernels.packed import (
     FbgemmKernels,
     OneDnnKernels,

@@ -11,14 +11,14 @@ from typing import Any, Self
 
 from epd.config_file import make_config
 from epd.errors import ConfigError, RequestError
+from epd.frontend.answer import Delta
+from epd.frontend.query import Query
 from epd.llm.inputs import is_batch, query_of
 from epd.llm.results import Choice, Result, result_of
 from epd.llm.session import Session
-from epd.params.handover import DisaggregatedParams, RequestType, checked
-from epd.params.sampling import SamplingParams
-from epd.router.answer import Delta
-from epd.router.journey import Request
-from epd.router.query import Query
+from epd.protocol.handover import DisaggregatedParams, RequestType, checked
+from epd.protocol.sampling import SamplingParams
+from epd.router.attempt import Request
 
 _HandedOver = Result | DisaggregatedParams
 Model = str | os.PathLike[str] | None

@@ -11,13 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from epd.errors import RequestError
+from epd.frontend.messages import ChatMessage, request_error
+from epd.frontend.query import Chat, Message, Query, Text, Tokens
 from epd.llm.results import Result
 from epd.media.image import Picture
 from epd.media.items import File, Source
-from epd.params.media import MediaOptions
-from epd.params.prompt import Modality
-from epd.router.messages import ChatMessage, request_error
-from epd.router.query import Chat, Message, Query, Text, Tokens
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Modality
 
 _URL = re.compile(r"\s*(data:|(https?|file)://)", re.IGNORECASE)
 _PROMPTS = ("prompt", "prompt_token_ids", "messages")

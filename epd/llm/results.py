@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from epd.params.handover import DisaggregatedParams
-from epd.params.sampling import FinishReason, Logprobs
-from epd.router.answer import Delta
+from epd.frontend.answer import Delta
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.sampling import FinishReason, Logprobs
 
 
 @dataclass(frozen=True, slots=True)

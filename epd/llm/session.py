@@ -14,11 +14,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from epd.cluster.deployment import Blueprint, deploy
 from epd.config import Config
 from epd.errors import Unavailable, WorkerLost
+from epd.frontend.answer import Delta
+from epd.frontend.query import Query
 from epd.llm.results import Result
-from epd.params.handover import DisaggregatedParams
-from epd.router.answer import Delta
-from epd.router.journey import Request
-from epd.router.query import Query
+from epd.protocol.handover import DisaggregatedParams
+from epd.router.attempt import Request
 
 Value = TypeVar("Value")
 

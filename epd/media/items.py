@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from epd.config import Config
 from epd.errors import RequestError
-from epd.kernels.native.resize import Pixels
+from epd.kernels.cpu.resize import Pixels
 from epd.media.content import Content, SizeLimit
 from epd.media.data_url import is_frame_list, split_frames
 from epd.media.deadline import Deadline
@@ -28,8 +28,8 @@ from epd.media.tiles import Cut, fastest_cutter
 from epd.media.video import Videos
 from epd.models.family import Family, ItemPlan
 from epd.models.recipe import Clip, Part, Size
-from epd.params.media import MediaOptions
-from epd.params.prompt import Modality
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Modality
 
 File = str | bytes | Path | Picture  # a string is a URL
 # Given frame numbers in order, yields those that decode. JPEGs may be as small as the size.

@@ -9,8 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from epd.kernels.native.build import BuildError
-from epd.kernels.native.resize import FILTERS, Pixels, Resizer, cached_filter
+from epd.kernels.cpu.build import BuildError
+from epd.kernels.cpu.resize import FILTERS, Pixels, Resizer, cached_filter
 from epd.media.deadline import Deadline
 from epd.media.image import Picture
 from epd.models.recipe import Resample, Size, Tile, height_goes_first

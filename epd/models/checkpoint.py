@@ -1,16 +1,20 @@
 """A model's files, in a folder."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from epd.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _INDEX = "model.safetensors.index.json"
 
@@ -122,6 +126,10 @@ class Checkpoint:
                 ) from error
         return files
 
+    def readers(self) -> dict[str, Callable[[], "Tensor"]]:
+        """For each tensor's name, a function that maps the tensor from its file."""
+        return {name: partial(_read, path, name) for name, path in self.weight_files.items()}
+
     @cached_property
     def identity(self) -> str:
         """The same wherever the model lies. Weights are sampled: hashing them all takes seconds."""
@@ -144,3 +152,9 @@ class Checkpoint:
         if not (path := self.folder / filename).is_file():
             raise ModelError(f"{self.name} has no {filename}.")
         return path
+
+
+def _read(path: Path, name: str) -> "Tensor":
+    with safe_open(path, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor

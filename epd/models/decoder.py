@@ -8,9 +8,9 @@ from torch import Tensor
 
 from epd.kernels.batch import PagedBatch
 from epd.kernels.reference import Kernels, LayerWeights, Linear, Rotation
+from epd.layers.ranks import Ranks
+from epd.layers.weights import Weights
 from epd.models.decoder_config import DecoderConfig, kv_heads_of
-from epd.models.ranks import Ranks
-from epd.models.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)

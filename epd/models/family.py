@@ -1,22 +1,22 @@
 """What a model family provides. All but its vision tower works without torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from epd.errors import RequestError
+from epd.layers.weights import Weights
 from epd.models.checkpoint import Checkpoint
 from epd.models.decoder_config import DecoderConfig
-from epd.models.recipe import Box, Clip, Recipe, Size
-from epd.params.media import MediaOptions
-from epd.params.prompt import Grid, Modality
+from epd.models.recipe import Clip, Recipe, Size
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Box, Grid, Modality
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,20 @@ class Family(ABC):
         self.config = checkpoint.settings("config.json")
         self.config.require("quantization_config")
 
+    def weights(self, readers: Mapping[str, Callable[[], "Tensor"]] | None = None) -> Weights:
+        """The checkpoint's tensors, or those of `readers`, under the names that epd uses.
+
+        Where several keys of `renames` match a name, the longest applies.
+        """
+        starts = sorted(self.renames, key=len, reverse=True)
+
+        def rename(name: str) -> str:
+            start = next((start for start in starts if name.startswith(start)), None)
+            return self.renames[start] + name.removeprefix(start) if start else name
+
+        readers = readers or self.checkpoint.readers()
+        return Weights(self.checkpoint.name, {rename(n): read for n, read in readers.items()})
+
     def check_options(self, options: MediaOptions) -> None:
         if unknown := options.given.keys() - self.options:
             raise RequestError(
@@ -77,4 +91,4 @@ class Family(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower: ...
+    def load_tower(self, weights: Weights, kernels: "Kernels") -> VisionTower: ...

@@ -3,7 +3,7 @@
 import numpy as np
 
 from epd.errors import PlaceholderMismatch
-from epd.params.prompt import Prompt
+from epd.protocol.prompt import Prompt
 
 
 def mrope_positions(prompt: Prompt) -> tuple[tuple[tuple[int, ...], ...], int]:

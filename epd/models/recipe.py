@@ -7,18 +7,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from epd.models.checkpoint import Settings
+from epd.protocol.prompt import Box
 
 
 class Size(NamedTuple):
     width: int
     height: int
-
-
-class Box(NamedTuple):
-    left: int
-    top: int
-    right: int
-    bottom: int
 
 
 class Resample(NamedTuple):

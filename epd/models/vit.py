@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.reference import Activation, Kernels, Linear, Rotation
+from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.recipe import Normalisation
-from epd.models.weights import Weights
 
 Norm = Callable[[Tensor], Tensor]
 

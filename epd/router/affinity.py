@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, takewhile
 
-from epd.params.prompt import BLOCK_SIZE, PartKey, Prompt, parts_of
+from epd.protocol.prompt import BLOCK_SIZE, PartKey, Prompt, parts_of
 from epd.router.members import Member
 
 DECODE_WORK = 64  # what one running answer counts as; the unit is a token to prefill

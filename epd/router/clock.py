@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 from epd.errors import WorkerLost
-from epd.router.workers import Worker
+from epd.router.workers import WorkerClient
 
 _FIRST_READINGS = 3  # a worker's first call is slow, and so says little
 _KEPT_READINGS = 12  # few enough that clocks do not drift apart meanwhile
@@ -29,17 +29,17 @@ class Clock:
         # Clocks that may be equal mostly are: they are one host's, or well synchronised.
         self.offset = 0.0 if least <= 0 <= most else (least + most) / 2
 
-    async def set(self, worker: Worker) -> None:
+    async def set(self, worker: WorkerClient) -> None:
         for _ in range(_FIRST_READINGS):
             await self._read(worker)
 
-    async def follow(self, worker: Worker) -> None:
+    async def follow(self, worker: WorkerClient) -> None:
         with suppress(WorkerLost):
             while True:
                 await asyncio.sleep(_READING_SECONDS)
                 await self._read(worker)
 
-    async def _read(self, worker: Worker) -> None:
+    async def _read(self, worker: WorkerClient) -> None:
         asked = time.time()
         counts = await worker.counts()
         self.note(asked, counts.taken_at, time.time())

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from epd.media.items import Item
-from epd.params.handover import DisaggregatedParams, EncodedItem
-from epd.params.prompt import MediaItem, parts_of
+from epd.protocol.handover import DisaggregatedParams, EncodedItem
+from epd.protocol.messages import Consumer, Encode, Encoded, NeedPixels, SupplyPixels
+from epd.protocol.prompt import MediaItem, parts_of
 from epd.router.affinity import Parts
-from epd.router.members import Attempt, Member
+from epd.router.members import AttemptChannel, Member
 from epd.router.pixels import Supplier
-from epd.stages.messages import Consumer, Encode, Encoded, NeedPixels, SupplyPixels
 
 
 class Encoding:
@@ -20,7 +20,7 @@ class Encoding:
 
     def __init__(
         self,
-        attempt: Attempt,
+        attempt: AttemptChannel,
         media: Mapping[str, Item],
         supplier: Supplier,
         on_preprocessed: Callable[[float], None],
@@ -82,7 +82,7 @@ class Encoding:
 
     def _hear(self, encoder: Member, event: NeedPixels | Encoded) -> None:
         if isinstance(event, NeedPixels):
-            render = self._supplier.supply(event, self._media[event.mm_hash], encoder.reach)
+            render = self._supplier.supply(event, self._media[event.mm_hash], encoder.transports)
             render.add_done_callback(partial(self._on_rendered, encoder, time.time()))
             return
         if event.parts:

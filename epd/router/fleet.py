@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, contextmanager
 
 from epd.config import Config
 from epd.errors import Preempted, Unavailable, WorkerDied, WorkerLost
-from epd.router.members import Attempt, Member
+from epd.protocol.messages import Renew, Timed, Token
+from epd.router.members import AttemptChannel, Member
 from epd.router.traces import Traces
-from epd.router.workers import Worker
-from epd.stages.messages import Renew, Timed, Token
+from epd.router.workers import WorkerClient
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +30,16 @@ class Fleet:
         self.on_death: Callable[[Member], None] = lambda member: None
         self._traces = traces
         self._config = config
-        self._attempts: dict[str, Attempt] = {}
-        self._waiting: set[Attempt] = set()  # for a stage to have a worker
+        self._attempts: dict[str, AttemptChannel] = {}
+        self._waiting: set[AttemptChannel] = set()  # for a stage to have a worker
         self._numbers = itertools.count(1)
         self._changed = asyncio.Event()
         self._closed = False
         self._solitude = asyncio.Lock()
-        self._alone: Attempt | None = None
+        self._alone: AttemptChannel | None = None
         self._tasks: dict[Member, list[asyncio.Task[None]]] = {}
 
-    def add(self, worker: Worker) -> Member:
+    def add(self, worker: WorkerClient) -> Member:
         self.members.append(member := Member(worker))
         loops = self._listen, self._watch, self._renew
         self._tasks[member] = [asyncio.create_task(loop(member)) for loop in loops]
@@ -74,19 +74,21 @@ class Fleet:
     def ready(self, stage: str = "") -> list[Member]:
         return [m for m in self.members if m.state == "ready" and stage in m.role]
 
-    async def choose(self, attempt: Attempt, stage: str, work: Callable[[Member], int]) -> Member:
+    async def choose(
+        self, attempt: AttemptChannel, stage: str, work: Callable[[Member], int]
+    ) -> Member:
         """The one that would be done first, counting what it has and the `work` that this adds."""
         costs = {member: work(member) for member in await self.candidates(attempt, stage)}
         member = min(costs, key=lambda m: (m.backlog + costs[m], costs[m], m.chosen))
         return self.enlist(attempt, member, costs[member])
 
-    def enlist(self, attempt: Attempt, member: Member, work: int) -> Member:
+    def enlist(self, attempt: AttemptChannel, member: Member, work: int) -> Member:
         member.chosen = next(self._numbers)
         if attempt is self._alone:
             self._move_from(member, "is wanted for one request alone", but=attempt)
         return attempt.join(member, work)
 
-    async def candidates(self, attempt: Attempt, stage: str) -> list[Member]:
+    async def candidates(self, attempt: AttemptChannel, stage: str) -> list[Member]:
         """Those that may take the attempt. If there is none, wait for one."""
         self._waiting.add(attempt)
         try:
@@ -104,9 +106,9 @@ class Fleet:
     @contextmanager
     def attempt(
         self, request_id: str, movable: bool, shunned: Collection[Member] = ()
-    ) -> Iterator[Attempt]:
+    ) -> Iterator[AttemptChannel]:
         """However the block ends, the workers release what the attempt holds."""
-        attempt = Attempt(f"{request_id}/{next(self._numbers)}", movable, frozenset(shunned))
+        attempt = AttemptChannel(f"{request_id}/{next(self._numbers)}", movable, frozenset(shunned))
         self._attempts[attempt.id] = attempt
         try:
             yield attempt
@@ -115,7 +117,7 @@ class Fleet:
             attempt.keep_only()
 
     @asynccontextmanager
-    async def alone(self, attempt: Attempt) -> AsyncIterator[None]:
+    async def alone(self, attempt: AttemptChannel) -> AsyncIterator[None]:
         """Meanwhile it shares no worker: others on those that it takes are moved, or wait."""
         async with self._solitude:
             self._alone = attempt
@@ -133,7 +135,7 @@ class Fleet:
             task.cancel()
         self._announce()
 
-    def _open_to(self, attempt: Attempt, stage: str) -> list[Member]:
+    def _open_to(self, attempt: AttemptChannel, stage: str) -> list[Member]:
         if self._closed:
             raise Unavailable(_CLOSED)
         if attempt.error:
@@ -145,7 +147,7 @@ class Fleet:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _move_from(self, member: Member, reason: str, but: Attempt | None = None) -> None:
+    def _move_from(self, member: Member, reason: str, but: AttemptChannel | None = None) -> None:
         for attempt in list(member.work):
             if attempt.movable and attempt is not but:
                 attempt.fail(Preempted(f"{member.worker.info.id} {reason}."))

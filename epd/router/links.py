@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epd.stages.messages import Encoded, Prefilled, Timed
+from epd.protocol.messages import Encoded, Prefilled, Timed
 
 GATEWAY = "gateway"
 

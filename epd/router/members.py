@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from epd.errors import Preempted, WorkerLost
-from epd.params.handles import Reach
-from epd.router.clock import Clock
-from epd.router.workers import Worker
-from epd.stages.messages import (
+from epd.protocol.handles import Transports
+from epd.protocol.messages import (
     Encoded,
     Event,
     Failed,
@@ -21,6 +19,8 @@ from epd.stages.messages import (
     Reserved,
     Stop,
 )
+from epd.router.clock import Clock
+from epd.router.workers import WorkerClient
 
 _REMEMBERED = 1 << 15  # items and prefix blocks, for each worker
 _UNREAD_EVENTS = 4096
@@ -28,10 +28,10 @@ _UNREAD_EVENTS = 4096
 
 @dataclass(eq=False, slots=True)
 class Member:
-    worker: Worker
+    worker: WorkerClient
     state: Literal["ready", "draining", "dead"] = "ready"
     silent: bool = False  # it is late to answer, and perhaps dead
-    work: dict["Attempt", int] = field(default_factory=dict)  # who may hold something here
+    work: dict["AttemptChannel", int] = field(default_factory=dict)  # who may hold something here
     chosen: int = 0  # when it last was
     clock: Clock = field(default_factory=Clock)
     _cached: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
@@ -41,8 +41,8 @@ class Member:
         return self.worker.info.role
 
     @property
-    def reach(self) -> Reach:
-        return self.worker.info.reach
+    def transports(self) -> Transports:
+        return self.worker.info.transports
 
     @property
     def backlog(self) -> int:
@@ -64,7 +64,7 @@ class Member:
             self._cached.pop(key, None)
 
 
-class Attempt:
+class AttemptChannel:
     """One try at a request. Workers know it by its own id, so a late event misleads no other.
 
     Only `receive` raises, so a token that an answer has taken always reaches the client.

@@ -10,9 +10,9 @@ from typing import get_args
 from epd.config import Config
 from epd.media.deadline import Deadline
 from epd.media.items import Item, Items, pixel_bytes
-from epd.params.handles import Reach
-from epd.params.prompt import Modality
-from epd.stages.messages import NeedPixels, PartLayout, SupplyPixels
+from epd.protocol.handles import Transports
+from epd.protocol.messages import NeedPixels, PartLayout, SupplyPixels
+from epd.protocol.prompt import Modality
 from epd.transfer.pump import Pump
 from epd.transfer.ring import Ring
 from epd.transfer.transfers import Transfers
@@ -40,19 +40,19 @@ class PixelSource:
             transfers.release(holder)
 
     def render(
-        self, need: NeedPixels, item: Item, reach: Reach, deadlines: list[Deadline]
+        self, need: NeedPixels, item: Item, transports: Transports, deadlines: list[Deadline]
     ) -> Future[SupplyPixels]:
         """Its deadline is added to `deadlines` once a thread takes it up."""
-        return self._threads[item.modality].submit(self._render, need, item, reach, deadlines)
+        return self._threads[item.modality].submit(self._render, need, item, transports, deadlines)
 
     def _render(
-        self, need: NeedPixels, item: Item, reach: Reach, deadlines: list[Deadline]
+        self, need: NeedPixels, item: Item, transports: Transports, deadlines: list[Deadline]
     ) -> SupplyPixels:
         deadlines.append(deadline := self._items.deadline())
         parts = [item.plan.recipe.parts[index] for index in need.parts]
         nbytes = pixel_bytes(parts)
         with self.pump.transfers() as transfers:
-            buffer = transfers.exports.buffer(nbytes, need.request_id, reach, self._ring)
+            buffer = transfers.exports.buffer(nbytes, need.request_id, transports, self._ring)
         self._items.render(item, parts, buffer.data, deadline)
         layouts = tuple(
             PartLayout(i, p.shape, p.keep) for i, p in zip(need.parts, parts, strict=True)
@@ -71,9 +71,11 @@ class Supplier:
         self._renders: list[Future[SupplyPixels]] = []
         self._deadlines: list[Deadline] = []
 
-    def supply(self, need: NeedPixels, item: Item, reach: Reach) -> asyncio.Future[SupplyPixels]:
+    def supply(
+        self, need: NeedPixels, item: Item, transports: Transports
+    ) -> asyncio.Future[SupplyPixels]:
         self._renders = [render for render in self._renders if not render.done()]
-        self._renders.append(self._source.render(need, item, reach, self._deadlines))
+        self._renders.append(self._source.render(need, item, transports, self._deadlines))
         return asyncio.wrap_future(self._renders[-1])
 
     def close(self) -> None:

@@ -7,18 +7,18 @@ from functools import partial
 
 from epd.config import Config
 from epd.errors import HandoverError, Interrupted, MissingItem, Preempted
-from epd.params.handover import DisaggregatedParams
-from epd.router.answer import Answer, Delta
+from epd.frontend.answer import Answer, Delta
+from epd.frontend.planner import Planner
+from epd.frontend.query import Query
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.messages import Decline, Job
+from epd.router.attempt import Attempt, Request
 from epd.router.encoding import Encoding
 from epd.router.fleet import STAGE_NAMES, Fleet
-from epd.router.journey import Journey, Request
 from epd.router.members import Member
 from epd.router.pixels import PixelSource, Supplier
-from epd.router.planner import Planner
-from epd.router.query import Query
-from epd.router.setbacks import Setbacks
+from epd.router.retry import RetryPolicy
 from epd.router.traces import Traces
-from epd.stages.messages import Decline, Job
 
 _STAGES_NEEDED = {"context_only": "P", "generation_only": "D", "context_and_generation": "PD"}
 
@@ -62,25 +62,25 @@ class Router:
         parted by then resume one after another.
         """
         self._check(request)
-        sampling, setbacks = request.query.sampling, Setbacks()
+        sampling, retry = request.query.sampling, RetryPolicy()
         answers = [Answer(i, self.planner.tokenizer, sampling) for i in range(sampling.n)]
         while going := [answer for answer in answers if not answer.finished]:
             job = self._job(request, going)
-            with self._journey(request, not job.pinned, setbacks.shunned) as journey:
+            with self._journey(request, not job.pinned, retry.shunned) as journey:
                 attempt, deltas = journey.attempt, journey.run(job, answers)
                 try:
                     async with AsyncExitStack() as solitude, aclosing(deltas):
-                        if alone := setbacks.suspected:
+                        if alone := retry.suspected:
                             await solitude.enter_async_context(self.fleet.alone(attempt))
                         async for delta in deltas:
-                            setbacks.note_token()
-                            if alone and not (alone := setbacks.suspected):
+                            retry.note_token()
+                            if alone and not (alone := retry.suspected):
                                 await solitude.aclose()
                             yield delta
                 except Interrupted as error:
                     request.interrupted = True
                     self.preemptions += isinstance(error, Preempted)
-                    setbacks.note(error, attempt)
+                    retry.note(error, attempt)
                     request.trace.note_setback("interrupted", error)
 
     def _check(self, request: Request) -> None:
@@ -125,11 +125,11 @@ class Router:
     @contextmanager
     def _journey(
         self, request: Request, movable: bool, shunned: Collection[Member] = ()
-    ) -> Iterator[Journey]:
+    ) -> Iterator[Attempt]:
         with (
             self.fleet.attempt(request.id, movable, shunned) as attempt,
             closing(Supplier(self.pixels, attempt.id)) as supplier,
         ):
             record = partial(self.traces.record_preprocess, request.id)
             encoding = Encoding(attempt, request.plan.media, supplier, record)
-            yield Journey(request, attempt, self.fleet, encoding, self._config.handle_seconds)
+            yield Attempt(request, attempt, self.fleet, encoding, self._config.handle_seconds)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-from epd.params.prompt import Prompt
+from epd.protocol.messages import Encoded, Event, NeedPixels, Prefilled, Timed
+from epd.protocol.prompt import Prompt
 from epd.router.links import GATEWAY, Link, Offers
-from epd.stages.messages import Encoded, Event, NeedPixels, Prefilled, Timed
 
 _KEPT = 1024
 _CAUSE_CHARACTERS = 300

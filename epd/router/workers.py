@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from epd.params.handles import Reach
-from epd.stages.messages import Command, Counts, Event, Load
+from epd.protocol.handles import Transports
+from epd.protocol.messages import Command, Counts, Event, Load
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +23,10 @@ class WorkerInfo:
     id: str
     role: str
     ranks: tuple[RankInfo, ...]
-    reach: Reach
+    transports: Transports
 
 
-class Worker(Protocol):
+class WorkerClient(Protocol):
     sent: int  # commands so far
     taken: int  # of those, how many it is known to have received
 

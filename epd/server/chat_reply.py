@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from epd.errors import RequestError
-from epd.params.sampling import Logprobs
-from epd.router.answer import Delta
-from epd.router.journey import Request
-from epd.router.query import Query
+from epd.frontend.answer import Delta
+from epd.frontend.query import Query
+from epd.frontend.tool_calls import CallPiece, Reader
+from epd.protocol.sampling import Logprobs
+from epd.router.attempt import Request
 from epd.server.reply import Json, Reply, Service
 from epd.server.schemas import ChatRequest
-from epd.server.tool_calls import CallPiece, Reader
 from epd.server.tool_use import ToolUse
 
 

@@ -40,7 +40,7 @@ def cluster_routes(
 
     @routes.get("/cluster")
     async def cluster() -> dict[str, Any]:
-        replicas = await asyncio.gather(*map(ranks_of, supervisor.posts))
+        replicas = await asyncio.gather(*map(ranks_of, supervisor.slots))
         return {
             "topology": supervisor.topology,
             "workers": [r for ranks in replicas for r in ranks],

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import Response
 
-from epd.cluster.supervisor import Post, Supervisor
+from epd.cluster.supervisor import ReplicaSlot, Supervisor
 from epd.server.errors import json_response
 from epd.server.history import STEP_SECONDS
 from epd.server.reply import Service
@@ -47,7 +47,7 @@ def dashboard_routes(service: Service, supervisor: Supervisor) -> APIRouter:
 
     @routes.get("/dashboard/state")
     async def state() -> Response:
-        workers = await asyncio.gather(*map(_worker, supervisor.posts))
+        workers = await asyncio.gather(*map(_worker, supervisor.slots))
         traces, steps = service.router.traces, service.metrics.history.before(time.time())
         return json_response(
             {
@@ -74,7 +74,7 @@ def dashboard_routes(service: Service, supervisor: Supervisor) -> APIRouter:
     return routes
 
 
-async def _worker(post: Post) -> dict[str, Any]:
-    ranks, counts = await asyncio.gather(ranks_of(post), counts_of(post))
+async def _worker(slot: ReplicaSlot) -> dict[str, Any]:
+    ranks, counts = await asyncio.gather(ranks_of(slot), counts_of(slot))
     stages = {name: asdict(stage) for name, stage in counts.stages.items()} if counts else {}
     return {**ranks[0], "kv_usage": counts.kv_usage if counts else None, "stages": stages}

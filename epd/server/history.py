@@ -20,7 +20,7 @@ class Waits:
 
 
 @dataclass(slots=True)
-class Step:
+class Sample:
     """What happened in `STEP_SECONDS`."""
 
     number: int
@@ -32,15 +32,15 @@ class Step:
 
 class History:
     def __init__(self) -> None:
-        self._steps: deque[Step] = deque(maxlen=_STEPS)  # only those in which something happened
+        self._steps: deque[Sample] = deque(maxlen=_STEPS)  # only those in which something happened
 
-    def step(self, now: float) -> Step:
+    def step(self, now: float) -> Sample:
         number = int(now // STEP_SECONDS)
         if not self._steps or self._steps[-1].number != number:
-            self._steps.append(Step(number))
+            self._steps.append(Sample(number))
         return self._steps[-1]
 
-    def before(self, now: float) -> list[Step | None]:
+    def before(self, now: float) -> list[Sample | None]:
         """Oldest first, with None for an idle step, and without the one that is still filling."""
         known, end = {step.number: step for step in self._steps}, int(now // STEP_SECONDS)
         return [known.get(number) for number in range(end - _STEPS, end)]

@@ -12,12 +12,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from epd.errors import WorkerLost
-from epd.router.answer import Delta
-from epd.router.journey import Request
+from epd.frontend.answer import Delta
+from epd.protocol.messages import Counts
+from epd.router.attempt import Request
 from epd.router.members import Member
 from epd.router.router import Router
 from epd.server.history import History
-from epd.stages.messages import Counts
 
 Own = TypeVar("Own", Counter, Gauge, Histogram)
 

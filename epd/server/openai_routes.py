@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from epd import __version__
 from epd.errors import RequestError
-from epd.router.query import Query, Text
+from epd.frontend.query import Query, Text
 from epd.server.chat_reply import ChatReply
 from epd.server.connection import EventStream, read_body, while_connected
 from epd.server.errors import UnknownModel, json_response

@@ -10,10 +10,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from epd.router.answer import Delta
-from epd.router.grammars import grammar_of
-from epd.router.journey import Request
-from epd.router.query import Query
+from epd.frontend.answer import Delta
+from epd.frontend.grammars import grammar_of
+from epd.frontend.query import Query
+from epd.router.attempt import Request
 from epd.router.router import Router
 from epd.server.errors import describe
 from epd.server.metrics import Metrics

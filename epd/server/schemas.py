@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from epd.errors import RequestError
-from epd.params.media import MediaOptions
-from epd.params.sampling import MAX_CHOICES, SamplingParams
-from epd.router.messages import MAX_MESSAGES, ChatMessage, conversation, request_error
-from epd.router.query import Chat, Query, Text, Tokens
+from epd.frontend.messages import MAX_MESSAGES, ChatMessage, conversation, request_error
+from epd.frontend.query import Chat, Query, Text, Tokens
+from epd.protocol.media import MediaOptions
+from epd.protocol.sampling import MAX_CHOICES, SamplingParams
 
 MAX_TOOLS = 128
 

@@ -5,30 +5,30 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from epd.cluster.supervisor import Post
+from epd.cluster.supervisor import ReplicaSlot
 from epd.errors import WorkerLost
+from epd.protocol.messages import Counts, Load
 from epd.router.workers import RankInfo
-from epd.stages.messages import Counts, Load
 
 _STATUS_SECONDS = 2
 _UNPLACED = dict.fromkeys(RankInfo.__slots__) | {"rank": 0}
 
 
-async def ranks_of(post: Post) -> list[dict[str, Any]]:
+async def ranks_of(slot: ReplicaSlot) -> list[dict[str, Any]]:
     """One entry a rank. Rank 0 decides for all, so they show what it holds."""
-    head = {"id": post.id, "role": post.role}
-    if (member := post.member) is None:
+    head = {"id": slot.id, "role": slot.role}
+    if (member := slot.member) is None:
         return [{**head, "state": "starting", **_UNPLACED, **asdict(Load())}]
     state, load = "dead", Load()
     with suppress(WorkerLost, TimeoutError):
         load, state = await asyncio.wait_for(member.worker.load(), _STATUS_SECONDS), member.state
     info = member.worker.info
-    facts = {"transport": info.reach.best, **asdict(load)}
+    facts = {"transport": info.transports.best, **asdict(load)}
     return [{**head, "state": state, **asdict(rank), **facts} for rank in info.ranks]
 
 
-async def counts_of(post: Post) -> Counts | None:
+async def counts_of(slot: ReplicaSlot) -> Counts | None:
     with suppress(WorkerLost, TimeoutError):
-        if post.member:
-            return await asyncio.wait_for(post.member.worker.counts(), _STATUS_SECONDS)
+        if slot.member:
+            return await asyncio.wait_for(slot.member.worker.counts(), _STATUS_SECONDS)
     return None

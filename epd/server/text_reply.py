@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from epd.errors import RequestError
-from epd.router.answer import Delta
-from epd.router.journey import Request
-from epd.router.query import Query, Text
+from epd.frontend.answer import Delta
+from epd.frontend.query import Query, Text
+from epd.router.attempt import Request
 from epd.server.reply import Json, Reply, Service
 from epd.server.schemas import CompletionRequest
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from epd.engine.grammar import Vocabulary
+from epd.engine.sampling.grammar import Vocabulary
 from epd.errors import RequestError
-from epd.router.grammars import calls_grammar, grammar_of
+from epd.frontend.grammars import calls_grammar, grammar_of
+from epd.frontend.tool_calls import CallsReader, NamedCallReader, Reader
 from epd.server.schemas import ChatRequest, Function, NamedTool
-from epd.server.tool_calls import CallsReader, NamedCallReader, Reader
 
 
 class ToolUse:

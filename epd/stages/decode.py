@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from epd.engine.sequence import Sequence, blocks_for
 from epd.errors import HandoverError
-from epd.params.handover import KvHandle
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.handover import KvHandle
+from epd.protocol.messages import Emit, Failed, Generate, Reserve, Reserved, Timed, Token
+from epd.protocol.prompt import BLOCK_SIZE
 from epd.stages.generation import Generation
 from epd.stages.kv_exchange import KvExchange
-from epd.stages.messages import Emit, Failed, Generate, Reserve, Reserved, Timed, Token
 from epd.transfer.pulls import Pull
 
 

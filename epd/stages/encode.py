@@ -11,11 +11,8 @@ from torch import Tensor
 from epd.errors import EpdError, OutOfMemory, WorkerError
 from epd.kernels.device import finish, guarded
 from epd.models.family import PartPixels, VisionTower
-from epd.models.recipe import Box
-from epd.params.handles import Handle, Reach
-from epd.params.prompt import PartKey
-from epd.stages.encoder_cache import EncoderCache, Entry
-from epd.stages.messages import (
+from epd.protocol.handles import Handle, Transports
+from epd.protocol.messages import (
     Consumer,
     Emit,
     Encode,
@@ -26,6 +23,8 @@ from epd.stages.messages import (
     SupplyPixels,
     Timed,
 )
+from epd.protocol.prompt import Box, PartKey
+from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.pixel_inbox import Delivery, PixelInbox
 from epd.stages.stage import Work
 from epd.transfer.exports import Payload
@@ -197,7 +196,7 @@ class EncodeStage:
         ]
         crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
         exported = self._transfers.exports.export(
-            payloads, holder, Reach() if crowded else consumer.reach
+            payloads, holder, Transports() if crowded else consumer.transports
         )
         return {entry.key: handle for entry, handle in zip(entries, exported, strict=True)}
 

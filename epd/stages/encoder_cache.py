@@ -13,9 +13,9 @@ from torch import Tensor
 
 from epd.errors import EpdError, RequestError
 from epd.kernels.device import finish, upload
-from epd.params.handles import Extent
-from epd.params.prompt import PartKey
-from epd.stages.messages import Origin
+from epd.protocol.handles import Extent
+from epd.protocol.messages import Origin
+from epd.protocol.prompt import PartKey
 from epd.transfer.tensors import region_of
 
 _BLOCK_ROWS = 16

@@ -8,15 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from epd.engine.engine import Engine, Flight
-from epd.engine.grammar import Guide
+from epd.engine.engine import Engine, InflightBatch
+from epd.engine.sampling.grammar import GrammarMatcher
 from epd.engine.scheduler import Chunk
 from epd.engine.sequence import AWAITED, Sequence
 from epd.errors import EpdError, HandoverError, OutOfMemory, Preempted, RequestError
-from epd.params.handover import DisaggregatedParams
-from epd.params.prompt import BLOCK_SIZE
-from epd.params.sampling import Logprobs
-from epd.stages.messages import Emit, Failed, Job, StageCounts, Timed, Token
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.messages import Emit, Failed, Job, StageCounts, Timed, Token
+from epd.protocol.prompt import BLOCK_SIZE
+from epd.protocol.sampling import Logprobs
 from epd.stages.stage import Work
 
 Phase = Literal["prefill", "decode"]
@@ -40,7 +40,7 @@ class Generation:
         self._scheduler = engine.scheduler
         self._emit = emit
         self._requests: dict[str, _Request] = {}
-        self._flight: Flight | None = None  # launched, and its tokens not taken yet
+        self._flight: InflightBatch | None = None  # launched, and its tokens not taken yet
 
     @property
     def requests(self) -> Collection[str]:
@@ -50,7 +50,7 @@ class Generation:
         """Queue a sequence. It has been admitted once it has blocks."""
         tokens = [*job.prompt.token_ids, *job.generated]
         sequence = Sequence(
-            request_id, job.prompt, job.sampling, job.rank, tokens, job.choices, job.pinned
+            request_id, job.prompt, job.sampling, job.priority, tokens, job.choices, job.pinned
         )
         if (longest := len(job.prompt.token_ids) + job.sampling.max_tokens - 1) > self._capacity:
             raise RequestError(
@@ -58,7 +58,7 @@ class Generation:
                 f"{self._capacity:,}. Lower max_tokens."
             )
         if job.sampling.grammar:
-            sequence.guide = Guide(self._engine.vocabulary, job.sampling.grammar)
+            sequence.guide = GrammarMatcher(self._engine.vocabulary, job.sampling.grammar)
         self._requests[request_id] = _Request([sequence])
         self._scheduler.add(sequence)
         return sequence
@@ -119,7 +119,7 @@ class Generation:
             for sequence in request.sequences:
                 self._scheduler.remove(sequence)
 
-    def next_work(self) -> Work[Flight | None] | None:
+    def next_work(self) -> Work[InflightBatch | None] | None:
         """An engine that runs ahead launches a step, and then takes the tokens of the last."""
         flight = self._flight
         if chunks := [] if flight and self._scheduler.must_preempt() else self._schedule():
@@ -155,7 +155,7 @@ class Generation:
             self._emit(Timed(request_id, request.phase, request.start, time.time()))
         request.phase = request.start = None
 
-    def _commit(self, launched: Flight | None) -> None:
+    def _commit(self, launched: InflightBatch | None) -> None:
         ended = launched
         if self._engine.runs_ahead:
             ended, self._flight = self._flight, launched
@@ -175,7 +175,7 @@ class Generation:
             if decoding and sequence.generated + 1 < sequence.sampling.max_tokens:
                 sequence.tokens.append(AWAITED)
 
-    def _land(self, flight: Flight) -> None:
+    def _land(self, flight: InflightBatch) -> None:
         for chunk in flight.chunks:
             self._scheduler.finish(chunk)
         for sequence, picks in flight.wait().items():  # it has ended, so this returns at once
@@ -219,5 +219,5 @@ class Generation:
             self._fail([chunk], error)
 
 
-def _wait(flight: Flight) -> None:
+def _wait(flight: InflightBatch) -> None:
     flight.wait()

@@ -5,13 +5,13 @@ from dataclasses import fields
 from functools import partial
 from itertools import groupby
 
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
 from epd.engine.sequence import Sequence, blocks_for
 from epd.errors import KvMismatch
 from epd.models.decoder_config import kv_heads_of
-from epd.params.handles import Extent, Reach
-from epd.params.handover import KvHandle, KvLayout
-from epd.stages.messages import Consumer
+from epd.protocol.handles import Extent, Transports
+from epd.protocol.handover import KvHandle, KvLayout
+from epd.protocol.messages import Consumer
 from epd.transfer.exports import Payload
 from epd.transfer.extents import merged
 from epd.transfer.peer import PeerRegion
@@ -40,8 +40,12 @@ class KvExchange:
         shards = self._regions[:: max(len(self._regions) // self._layout.kv_heads, 1)]
         pool.hold(blocks)
         payload = Payload([(s, s.extents(blocks)) for s in shards], partial(pool.release, blocks))
-        reach = Reach() if consumer.unhurried and pool.held > pool.available else consumer.reach
-        [handle] = self._transfers.exports.export([payload], sequence.id, reach)
+        transports = (
+            Transports()
+            if consumer.unhurried and pool.held > pool.available
+            else consumer.transports
+        )
+        [handle] = self._transfers.exports.export([payload], sequence.id, transports)
         return KvHandle(
             sequence.computed, _digest(sequence), self._layout, len(shards), {"kv": handle}
         )

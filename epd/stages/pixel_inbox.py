@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from epd.params.handles import Extent
-from epd.stages.messages import PartLayout, SupplyPixels
+from epd.protocol.handles import Extent
+from epd.protocol.messages import PartLayout, SupplyPixels
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.region import Bytes, HostRegion
 from epd.transfer.ring import Ring

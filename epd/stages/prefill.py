@@ -7,13 +7,9 @@ from functools import partial
 
 from epd.engine.sequence import Sequence
 from epd.errors import EmbeddingMismatch, EpdError, MissingItem, PlaceholderMismatch
-from epd.params.handles import Handle
-from epd.params.handover import DisaggregatedParams, EncodedItem
-from epd.params.prompt import MediaItem, PartKey, parts_of
-from epd.stages.encoder_cache import EncoderCache, Entry
-from epd.stages.generation import Generation
-from epd.stages.kv_exchange import KvExchange
-from epd.stages.messages import (
+from epd.protocol.handles import Handle
+from epd.protocol.handover import DisaggregatedParams, EncodedItem
+from epd.protocol.messages import (
     Consumer,
     Emit,
     Encoded,
@@ -24,6 +20,10 @@ from epd.stages.messages import (
     Timed,
     Token,
 )
+from epd.protocol.prompt import MediaItem, PartKey, parts_of
+from epd.stages.encoder_cache import EncoderCache, Entry
+from epd.stages.generation import Generation
+from epd.stages.kv_exchange import KvExchange
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.transfers import Transfers
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from epd.params.handles import Extent, Handle, InlineHandle, Reach, ShmHandle, Transport
+from epd.protocol.handles import Extent, Handle, InlineHandle, ShmHandle, Transport, Transports
 from epd.transfer.extents import total
 from epd.transfer.leases import LeaseTable
 from epd.transfer.nixl_agent import NixlAgent
@@ -54,25 +54,29 @@ class Exports:
         self._forced = forced
         self._segments: dict[int, Segment] = {}  # by lease key
 
-    def export(self, payloads: Sequence[Payload], holder: str, reach: Reach) -> list[Handle]:
+    def export(
+        self, payloads: Sequence[Payload], holder: str, transports: Transports
+    ) -> list[Handle]:
         """NIXL leaves the bytes in place until the pull. The others copy them, all together.
 
         Neither waits for a GPU: it must have finished writing them.
         """
         nbytes = sum(payload.nbytes for payload in payloads)
-        if agent := self._nixl_for(nbytes, reach):
+        if agent := self._nixl_for(nbytes, transports):
             if (ring := self.outbox) and any(r.place.staged for p in payloads for r, _ in p.runs):
                 # A lease each, since the first pull to finish would end one that they shared.
-                return [_fill(self.buffer(p.nbytes, holder, reach, ring), [p])[0] for p in payloads]
+                return [
+                    _fill(self.buffer(p.nbytes, holder, transports, ring), [p])[0] for p in payloads
+                ]
             if self._leases.room >= len(payloads):
                 grant = partial(self._leases.grant, holder)
                 return [agent.handle(payload.runs, grant(payload.on_end)) for payload in payloads]
             self._fall_back("nixl", "its table of leases is full")
-        return _fill(self._copy_buffer(nbytes, holder, reach), payloads)
+        return _fill(self._copy_buffer(nbytes, holder, transports), payloads)
 
-    def buffer(self, nbytes: int, holder: str, reach: Reach, ring: Ring) -> Buffer:
+    def buffer(self, nbytes: int, holder: str, transports: Transports, ring: Ring) -> Buffer:
         """Memory for bytes that are yet to be made, so that they need no copy."""
-        if agent := self._nixl_for(nbytes, reach):
+        if agent := self._nixl_for(nbytes, transports):
             if self._leases.room and (slot := ring.take(nbytes)):
                 lease, start = self._leases.grant(holder, partial(ring.give_back, slot)), slot[0]
                 return Buffer(
@@ -80,21 +84,21 @@ class Exports:
                     lambda at, length: agent.handle([(ring.region, [(start + at, length)])], lease),
                 )
             self._fall_back("nixl", "its ring of host memory is full")
-        return self._copy_buffer(nbytes, holder, reach)
+        return self._copy_buffer(nbytes, holder, transports)
 
     def pulled(self) -> list[int]:
         """The keys of the leases whose consumer is done."""
         keys = [key for key, segment in self._segments.items() if segment.was_read]
         return keys + (self._agent.notifications() if self._agent else [])
 
-    def _nixl_for(self, nbytes: int, reach: Reach) -> NixlAgent | None:
-        return self._agent if reach.nixl and self._worth_a_pull(nbytes) else None
+    def _nixl_for(self, nbytes: int, transports: Transports) -> NixlAgent | None:
+        return self._agent if transports.nixl and self._worth_a_pull(nbytes) else None
 
     def _worth_a_pull(self, nbytes: int) -> bool:
         return self._forced or nbytes > SMALL_BYTES
 
-    def _copy_buffer(self, nbytes: int, holder: str, reach: Reach) -> Buffer:
-        if self._shm and self._shm.domain == reach.shm_domain and self._worth_a_pull(nbytes):
+    def _copy_buffer(self, nbytes: int, holder: str, transports: Transports) -> Buffer:
+        if self._shm and self._shm.domain == transports.shm_domain and self._worth_a_pull(nbytes):
             try:
                 return self._shared_buffer(self._shm, nbytes, holder)
             except OSError as error:

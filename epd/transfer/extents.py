@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-from epd.params.handles import Extent
+from epd.protocol.handles import Extent
 
 
 def total(extents: Iterable[Extent]) -> int:

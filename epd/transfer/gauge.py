@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from epd.errors import TransferFailed
-from epd.params.handles import Memory
+from epd.protocol.handles import Memory
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.region import LocalRegion
 
@@ -18,7 +18,7 @@ _SLOW = 2e9  # bytes a second: above TCP over loopback, and below PCIe or RDMA
 
 
 @dataclass(frozen=True, slots=True, order=True)
-class Link:
+class LinkSpeed:
     speed: float  # bytes a second. A read's end is seen only at a poll, so it may be faster
     source: Memory
     target: Memory
@@ -31,7 +31,7 @@ class Gauge:
         self._agent = agent
         self._scratch = scratch
         self._clock = clock
-        self._links: dict[str, futures.Future[Link | None]] = {}
+        self._links: dict[str, futures.Future[LinkSpeed | None]] = {}
 
     def measure(self, peers: Iterable[str]) -> Iterator[None]:
         """One after another, so that they do not share the wire. Yields while it must wait."""
@@ -44,20 +44,20 @@ class Gauge:
                         start = self._clock()
                         yield from self._agent.read_scratch(peer, ours, nbytes)
                         times.append(self._clock() - start)
-                    link = Link(nbytes / max(min(times), 1e-6), theirs.memory, ours.memory)
+                    link = LinkSpeed(nbytes / max(min(times), 1e-6), theirs.memory, ours.memory)
             if not (result := self._result(peer)).done():
                 result.set_result(link)
 
-    def links_from(self, peers: Iterable[str], seconds: float) -> list[Link]:
+    def links_from(self, peers: Iterable[str], seconds: float) -> list[LinkSpeed]:
         """Those that are measured in time. Call it from any thread but the one that polls."""
         done, _ = futures.wait([self._result(peer) for peer in peers], seconds)
         return [link for result in done if (link := result.result())]
 
-    def _result(self, peer: str) -> futures.Future[Link | None]:
+    def _result(self, peer: str) -> futures.Future[LinkSpeed | None]:
         return self._links.setdefault(peer, futures.Future())
 
 
-def log_slowest(producer: str, consumer: str, links: Sequence[Link]) -> None:
+def log_slowest(producer: str, consumer: str, links: Sequence[LinkSpeed]) -> None:
     """Of the links between two workers' ranks."""
     if not links:
         logger.warning("The link from %s to %s could not be measured.", producer, consumer)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from epd.errors import LeaseExpired, TransferFailed
-from epd.params.handles import Extent, Memory, NixlHandle
+from epd.protocol.handles import Extent, Memory, NixlHandle
 from epd.transfer.extents import locate, pair
 from epd.transfer.leases import Lease, LeaseTable
 from epd.transfer.region import Place, Region

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from epd.errors import EpdError, WorkerLost
-from epd.models.ranks import Ranks, Topic
-from epd.params.handles import Extent, Handle
+from epd.layers.ranks import Ranks, Topic
+from epd.protocol.handles import Extent, Handle
 from epd.transfer.region import Bytes, Place, Region
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from epd.errors import EpdError, HandoverError, TransferFailed
-from epd.params.handles import Extent, Handle, InlineHandle, NixlHandle, ShmHandle, Transport
+from epd.protocol.handles import Extent, Handle, InlineHandle, NixlHandle, ShmHandle, Transport
 from epd.transfer.extents import total
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.peer import PeerRegion

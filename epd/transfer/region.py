@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from epd.params.handles import Extent, Memory, Piece
+from epd.protocol.handles import Extent, Memory, Piece
 from epd.transfer.extents import merged, pair, total
 
 Bytes = NDArray[np.uint8]

@@ -4,7 +4,7 @@ from bisect import insort
 
 import numpy as np
 
-from epd.params.handles import Extent
+from epd.protocol.handles import Extent
 from epd.transfer.region import HostRegion
 
 _ALIGNMENT = 64

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from epd.errors import HandoverError, LeaseExpired, TransferFailed
-from epd.params.handles import ShmHandle
+from epd.protocol.handles import ShmHandle
 from epd.transfer.region import Bytes
 
 _NAME = re.compile(r"epd-[0-9a-f]{32}")

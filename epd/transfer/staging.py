@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epd.params.handles import Extent, NixlHandle
+from epd.protocol.handles import Extent, NixlHandle
 from epd.transfer.extents import pair, windows
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.region import LocalRegion

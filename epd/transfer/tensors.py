@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from epd.kernels.device import finish
-from epd.params.handles import Extent
+from epd.protocol.handles import Extent
 from epd.transfer.extents import pair, total, windows
 from epd.transfer.region import Bytes, HostRegion, LocalRegion, Place
 

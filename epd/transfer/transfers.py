@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from epd.errors import ConfigError, TransferFailed
-from epd.params.handles import Reach, Transport
+from epd.protocol.handles import Transport, Transports
 from epd.transfer.exports import Exports
 from epd.transfer.gauge import Gauge
 from epd.transfer.leases import LeaseTable
@@ -56,7 +56,7 @@ class Transfers:
         self._connecting_until = self._next_sweep = 0.0
         self.exports = Exports(self.leases, agent, self._shm, forced=transport != "auto")
         self.pulls = Pulls(agent, self._shm, timeout, clock)
-        self.reach = Reach(agent is not None, self._shm.domain if self._shm else None)
+        self.transports = Transports(agent is not None, self._shm.domain if self._shm else None)
         self.name = agent.name if agent else name
         self.agents: dict[str, bytes] = {}  # what a consumer needs to reach this replica
 

@@ -17,7 +17,7 @@ import yaml
 from epd.bench.client import Result, connect
 from epd.bench.load import at_concurrency
 from epd.config import DEFAULT_MODEL
-from epd.stages.cores import usable_cores
+from epd.worker.cores import usable_cores
 from scripts.benchmarks import llama
 from tests.support.endpoint import wait_until
 from tests.support.oracle import Oracle

@@ -13,21 +13,20 @@ from rich.table import Table
 
 from epd.cluster.process import keep_freed_memory
 from epd.config import DEFAULT_MODEL
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
 from epd.engine.runner import Runner, StepInput
 from epd.engine.scheduler import Scheduler
 from epd.engine.sequence import Sequence
-from epd.kernels.batch import Segment
-from epd.kernels.native.build import load_library
-from epd.kernels.native.structs import variant_flags
+from epd.kernels.batch import SequenceSlice
+from epd.kernels.cpu.build import load_library
+from epd.kernels.cpu.structs import variant_flags
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
+from epd.layers.ranks import Ranks
 from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
 from epd.models.hub import open_model
-from epd.models.ranks import Ranks
-from epd.models.weights import Weights
-from epd.params.prompt import Prompt
-from epd.params.sampling import Sampling
+from epd.protocol.prompt import Prompt
+from epd.protocol.sampling import Sampling
 
 CPU = torch.device("cpu")
 CONTEXT = 128
@@ -65,24 +64,24 @@ class Limits:
 def workloads(family, limits, dtype, int8):
     """Each with its name, its operations or bytes, the limit on those, and how often to repeat."""
     c = family.decoder
-    decoder = Decoder(c, Weights.of(family), decoder_kernels(CPU, dtype, int8), Ranks())
+    decoder = Decoder(c, family.weights(), decoder_kernels(CPU, dtype, int8), Ranks())
     runner = Runner(decoder, 16 * 9)
     runner.kv.zero_()
     attention = 2 * (c.heads + c.kv_heads) * c.head_dim
     body, head = c.layers * c.width * (attention + 3 * c.mlp_width), c.vocab_size * c.width
 
     def step(rows):
-        segments = [Segment(CONTEXT, 1, range(9 * i, 9 * i + 9)) for i in range(rows)]
-        return partial(runner.forward, StepInput(segments, [7] * rows, [], range(rows)), None)
+        slices = [SequenceSlice(CONTEXT, 1, range(9 * i, 9 * i + 9)) for i in range(rows)]
+        return partial(runner.forward, StepInput(slices, [7] * rows, [], range(rows)), None)
 
     size = 1 if int8 else dtype.itemsize
     yield "decode, one stream", step(1), (body + head) * size, limits.bandwidth, 20
     yield "decode, 16 streams", step(16), 2 * 16 * (body + head), limits.arithmetic, 5
-    prompt = StepInput([Segment(0, PROMPT, range(PROMPT // 16))], range(PROMPT), [], [0])
+    prompt = StepInput([SequenceSlice(0, PROMPT, range(PROMPT // 16))], range(PROMPT), [], [0])
     operations = 2 * PROMPT * (body + c.layers * PROMPT * c.heads * c.head_dim)
     run = partial(runner.forward, prompt, None)
     yield f"prefill, {PROMPT} tokens", run, operations, limits.arithmetic, 1
-    tower = family.load_tower(Weights.of(family), tower_kernels(CPU, dtype, int8))
+    tower = family.load_tower(family.weights(), tower_kernels(CPU, dtype, int8))
     tile = [PartPixels(torch.randint(256, (1, 512, 512, 3), dtype=torch.uint8), None)]
     yield "encode, one tile", partial(tower, tile), TILE_OPERATIONS, limits.arithmetic, 1
 

@@ -35,7 +35,7 @@ from epd.media.video import Videos
 from epd.models.checkpoint import Checkpoint
 from epd.models.hub import open_model
 from epd.models.qwen2_5_vl.family import Qwen25Vl
-from epd.params.media import MediaOptions
+from epd.protocol.media import MediaOptions
 from scripts.benchmarks.pulls import pull_times
 from tests.support.pictures import encode, photo
 

@@ -26,7 +26,9 @@ def _produce(transport, pipe):
     pump, payload = Pump(transfers), Payload([(region, [(0, NBYTES)])], lambda: None)
     while pipe.recv():
         with pump.transfers():
-            pipe.send((*transfers.exports.export([payload], "", transfers.reach), transfers.agents))
+            pipe.send(
+                (*transfers.exports.export([payload], "", transfers.transports), transfers.agents)
+            )
     pump.close()
 
 

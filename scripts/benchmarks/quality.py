@@ -6,13 +6,12 @@ import transformers
 from epd.config import DEFAULT_MODEL
 from epd.engine.runner import Runner, StepInput
 from epd.engine.sequence import blocks_for
-from epd.kernels.batch import Segment
+from epd.kernels.batch import SequenceSlice
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
+from epd.layers.ranks import Ranks
 from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
 from epd.models.hub import open_model
-from epd.models.ranks import Ranks
-from epd.models.weights import Weights
 from tests.support.oracle import Oracle
 from tests.support.pictures import ask, photo
 
@@ -39,14 +38,14 @@ def reference():
 
 def forced(family, dtype, int8, pixels, sequences, placeholder):
     """The log-probabilities that epd gives at each token of the same answers."""
-    tower = family.load_tower(Weights.of(family), tower_kernels(CPU, dtype, int8))
+    tower = family.load_tower(family.weights(), tower_kernels(CPU, dtype, int8))
     kernels, length = decoder_kernels(CPU, dtype, int8), sequences.shape[1]
-    runner = Runner(Decoder(family.decoder, Weights.of(family), kernels, Ranks()), 64)
+    runner = Runner(Decoder(family.decoder, family.weights(), kernels, Ranks()), 64)
     for tile, tokens in zip(pixels, sequences.tolist(), strict=True):
         rows = [row for row, token in enumerate(tokens) if token == placeholder]
-        segment = Segment(0, length, range(blocks_for(length)))
+        piece = SequenceSlice(0, length, range(blocks_for(length)))
         [embeddings] = tower([PartPixels(tile, None)])
-        step = StepInput([segment], tokens, rows, range(length - TOKENS, length))
+        step = StepInput([piece], tokens, rows, range(length - TOKENS, length))
         yield runner.forward(step, embeddings.to(dtype)).log_softmax(dim=-1)
 
 

@@ -60,7 +60,7 @@ STOOD_IN = [name for name in ("blake3", "psutil", "pydantic") if not find_spec(n
 
 _before = {name: sys.modules[name] for name in STOOD_IN if name in sys.modules}
 sys.modules.update({name: _StandIn(name) for name in STOOD_IN})
-for _name in ("epd.stages.assembly", "epd.models.registry"):
+for _name in ("epd.worker.assembly", "epd.models.registry"):
     import_module(_name)
 for _name in STOOD_IN:
     del sys.modules[_name]

@@ -10,9 +10,8 @@ from epd.config import Config
 from epd.errors import OutOfMemory
 from epd.kernels.select import tower_kernels
 from epd.models.family import PartPixels
-from epd.models.weights import Weights
-from epd.stages.gpu import Gpu
-from epd.stages.seat import Seat
+from epd.worker.gpu import Gpu
+from epd.worker.rank_context import RankContext
 from gpu_check import limits
 from tests.support.gpu import PretendGpu
 from tests.support.relay import Relay
@@ -31,8 +30,10 @@ def relay(work, shares):
         max_model_len=2 * scale.step_tokens,
         lease_seconds=600,
     )
-    seats = (Seat(f"{role}0", role, work.device, work.dtype, gpu(n)) for role, n in shares.items())
-    return closing(Relay(work.family(), config, seats))
+    contexts = (
+        RankContext(f"{role}0", role, work.device, work.dtype, gpu(n)) for role, n in shares.items()
+    )
+    return closing(Relay(work.family(), config, contexts))
 
 
 def answered(stages, asks):
@@ -49,7 +50,7 @@ def one_by_one(stages, asks):
 
 def embeddings(work, ask):
     family, [pixels] = work.family(), ask.pixels.values()
-    tower = family.load_tower(Weights.of(family), tower_kernels(work.device, work.dtype))
+    tower = family.load_tower(family.weights(), tower_kernels(work.device, work.dtype))
     return tower([PartPixels(torch.from_numpy(pixels).to(work.device))])[0].float().cpu()
 
 

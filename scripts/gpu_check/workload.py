@@ -11,8 +11,8 @@ import transformers
 from epd.models.checkpoint import Checkpoint
 from epd.models.recipe import CLIP_STATISTICS
 from epd.models.registry import family_class
-from epd.params.prompt import MediaItem, Prompt, Span
-from epd.params.sampling import Sampling
+from epd.protocol.prompt import MediaItem, Prompt, Span
+from epd.protocol.sampling import Sampling
 from tests.support import templates
 from tests.support.relay import Ask
 from tests.support.tiny import byte_tokenizer

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from epd.errors import ConfigError
-from epd.stages.messages import Encode, Generate, Renew, Reserve
+from epd.protocol.messages import Encode, Generate, Renew, Reserve
 from tests.support.endpoint import at_once, cached_tokens, tokens_of, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise

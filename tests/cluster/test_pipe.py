@@ -4,7 +4,7 @@ from pathlib import Path
 
 from epd.cluster import pipe
 from epd.errors import Preempted
-from epd.stages.messages import Failed, Token
+from epd.protocol.messages import Failed, Token
 
 STEPS = [[Token("a", 0, 7, None, None)], [Token("b" * 1_000_000, 1, 8, "stop", None)] * 2]
 

@@ -10,7 +10,7 @@ from epd.cluster.reservations import Reservations
 from epd.config import Config
 from epd.config_file import load_config
 from epd.errors import ConfigError
-from epd.stages.budget import Memory, room_for_kv
+from epd.worker.budget import Memory, room_for_kv
 from tests.support.process import ROOT
 
 GIB = 1 << 30

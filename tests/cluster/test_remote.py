@@ -12,8 +12,8 @@ import pytest
 from epd.cluster.actor import RankActor
 from epd.cluster.remote import RemoteWorker
 from epd.errors import WorkerLost
-from epd.stages.messages import Token
-from epd.stages.worker import Worker
+from epd.protocol.messages import Token
+from epd.worker.loop import Worker
 
 
 class Echo:

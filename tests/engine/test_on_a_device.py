@@ -4,24 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
+from epd.engine.cuda_graphs import Graphs, buckets
 from epd.engine.engine import Engine
-from epd.engine.replay import Graphs, buckets
 from epd.engine.runner import Runner, StepInput
-from epd.engine.sampler import Picks
+from epd.engine.sampling.sampler import SamplerOutput
+from epd.engine.sampling.scores import Draw
 from epd.engine.scheduler import Scheduler
-from epd.engine.scores import Draw
-from epd.kernels.batch import Segment
+from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import Download
 from epd.kernels.reference import Kernels
+from epd.layers.ranks import Ranks
 from epd.models.decoder import Decoder
-from epd.models.ranks import Ranks
-from epd.models.weights import Weights
-from epd.params.handover import DisaggregatedParams
-from epd.params.prompt import Prompt
-from epd.params.sampling import Sampling
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.messages import Job, Token
+from epd.protocol.prompt import Prompt
+from epd.protocol.sampling import Sampling
 from epd.stages.generation import Generation
-from epd.stages.messages import Job, Token
 from tests.support.bare import Bare
 from tests.support.gpu import PretendGpu, launches, no_waiting, record
 from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
@@ -42,7 +41,7 @@ EVERYTHING = {
 
 
 def decoder_of(model, kernels):
-    return Decoder(model.family.decoder, Weights.of(model.family), kernels, Ranks())
+    return Decoder(model.family.decoder, model.family.weights(), kernels, Ranks())
 
 
 def on_the_device(launch, arguments):
@@ -70,15 +69,19 @@ def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_bl
     replayed.kv[:16] = plain.kv.normal_(generator=torch.Generator().manual_seed(0))
 
     # A wide table and then narrow ones, so that the buffers hold stale values.
-    for segments in [
-        [Segment(130, 1, range(1, 10)), Segment(15, 1, [0]), Segment(16, 1, [11, 10])],
-        [Segment(3, 1, [12]), Segment(17, 1, [11, 10])],
+    for slices in [
+        [
+            SequenceSlice(130, 1, range(1, 10)),
+            SequenceSlice(15, 1, [0]),
+            SequenceSlice(16, 1, [11, 10]),
+        ],
+        [SequenceSlice(3, 1, [12]), SequenceSlice(17, 1, [11, 10])],
     ]:
         positions = None
         if model.family.decoder.mrope_axes:
-            positions = np.array([[s.start, s.start - 2, 7] for s in segments])
-        rows = range(len(segments))
-        step = StepInput(segments, [s.start for s in segments], [], [*rows, 0], positions)
+            positions = np.array([[s.start, s.start - 2, 7] for s in slices])
+        rows = range(len(slices))
+        step = StepInput(slices, [s.start for s in slices], [], [*rows, 0], positions)
         expected = plain.forward(step, None)
         torch.testing.assert_close(replayed.forward(step, None), expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(replayed.kv[:16], plain.kv, atol=1e-4, rtol=1e-4)
@@ -106,7 +109,7 @@ def test_sampling_with_every_option_waits_for_nothing():
         Draw(Sampling(max_tokens=9, temperature=0)),
     ]
     with no_waiting():
-        picks = Picks(torch.empty(2, 64, device=META), draws).wait()
+        picks = SamplerOutput(torch.empty(2, 64, device=META), draws).wait()
     assert [logprobs and len(logprobs.top) for _, logprobs in picks] == [2, None]
 
 
@@ -143,7 +146,7 @@ def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch):
     assert sum(isinstance(event, Token) for event in events) == 2 * 5
     assert log.count("wait") == log.count("queue") == len(steps)
     assert log[:9] == ["queue"] + ["queue", "wait"] * 4
-    assert any(step.carried and len(step.token_ids) > len(step.segments) for step in steps)
+    assert any(step.carried and len(step.token_ids) > len(step.slices) for step in steps)
     assert generation.pool.held == 0
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from epd.engine.sampler import Picks, nucleus_by_sorting, nucleus_by_striking
-from epd.engine.scores import Draw, adjust
-from epd.params.sampling import Sampling
+from epd.engine.sampling.sampler import SamplerOutput, nucleus_by_sorting, nucleus_by_striking
+from epd.engine.sampling.scores import Draw, adjust
+from epd.protocol.sampling import Sampling
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 DRAWS = 10_000
@@ -16,7 +16,7 @@ def draw(choice=0, prompt=(), output=(), allowed=None, **settings):
 
 
 def sample(logits, draws):
-    return Picks(logits, draws).wait()
+    return SamplerOutput(logits, draws).wait()
 
 
 def adjusted(*draws):

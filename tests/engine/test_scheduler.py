@@ -3,11 +3,11 @@ from operator import attrgetter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
 from epd.engine.scheduler import Chunk, Scheduler
 from epd.engine.sequence import Sequence
-from epd.params.prompt import BLOCK_SIZE, MediaItem, Prompt, Span
-from epd.params.sampling import Sampling
+from epd.protocol.prompt import BLOCK_SIZE, MediaItem, Prompt, Span
+from epd.protocol.sampling import Sampling
 
 
 def sequence(tokens, arrival=0, items=()):

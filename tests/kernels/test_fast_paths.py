@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epd.errors import ConfigError
-from epd.kernels.batch import PagedBatch, Segment
-from epd.kernels.native.build import load_library
-from epd.kernels.native.ops import NativeKernels
-from epd.kernels.native.structs import variant_flags
+from epd.kernels.batch import PagedBatch, SequenceSlice
+from epd.kernels.cpu.build import load_library
+from epd.kernels.cpu.ops import NativeKernels
+from epd.kernels.cpu.structs import variant_flags
 from epd.kernels.reference import ACTIVATIONS, Kernels, LayerWeights, Rotation
 from epd.kernels.select import decoder_kernels, torch_kernels
+from epd.layers.ranks import Ranks
 from epd.models.decoder import Decoder
-from epd.models.ranks import Ranks
 from tests.support.cpu import lesser_arch_names, lesser_arches
 
 CPU = torch.device("cpu")
@@ -141,7 +141,7 @@ def test_the_layers_in_one_call_equal_them_one_by_one(native, head_norm):
 
     decoder = Decoder.__new__(Decoder)
     decoder.kernels, decoder.ranks, decoder.config = native, Ranks(), Mock(norm_eps=1e-5)
-    batch = PagedBatch([Segment(20, 1, [3, 1]), Segment(0, 40, [0, 4, 2])], CPU)
+    batch = PagedBatch([SequenceSlice(20, 1, [3, 1]), SequenceSlice(0, 40, [0, 4, 2])], CPU)
     layers, angles, x = [layer(0), layer(1), layer(2)], random(41, 8), random(41, 40)
     rotation, pool = Rotation(angles.cos(), angles.sin()), random(5, 2, 3, 2, 16, 16)
     pools = [pool.to(native.dtype, copy=True) for _ in range(2)]
@@ -183,11 +183,11 @@ def test_native_norm_equals_the_reference(native, rows, width):
 )
 def test_native_attention_equals_the_reference(native, shapes, group, head_dim):
     blocks = torch.randperm(64, generator=torch.Generator().manual_seed(0)).tolist()
-    segments = [Segment(*shape, blocks[i * 21 : i * 21 + 21]) for i, shape in enumerate(shapes)]
-    batch = PagedBatch(segments, CPU)
+    slices = [SequenceSlice(*shape, blocks[i * 21 : i * 21 + 21]) for i, shape in enumerate(shapes)]
+    batch = PagedBatch(slices, CPU)
     pool = random(64, 2, 2, 2, 16, head_dim).to(native.dtype)
-    for segment in segments:  # what another request left in the last block must not matter
-        pool[segment.blocks[segment.end // 16], :, :, :, segment.end % 16 :] = torch.nan
+    for piece in slices:  # what another request left in the last block must not matter
+        pool[piece.blocks[piece.end // 16], :, :, :, piece.end % 16 :] = torch.nan
     rows = len(batch.indices)
     qkv, angles = random(rows, 2 * (group + 2) * head_dim), random(rows, head_dim // 2)
     rotation = Rotation(angles.cos(), angles.sin())

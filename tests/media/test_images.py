@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin
 
 from epd.errors import RequestError
-from epd.kernels.native.resize import Resizer
+from epd.kernels.cpu.resize import Resizer
 from epd.media.content import Content
 from epd.media.deadline import Deadline
 from epd.media.image import Images

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from epd.config import Config
 from epd.errors import ModelError
 from epd.models.hub import open_model
-from epd.stages.assembly import assemble
-from epd.stages.seat import Seat
+from epd.worker.assembly import assemble
+from epd.worker.rank_context import RankContext
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def keep_weights(folder, keep):
 
 
 def load(folder, role):
-    seat = Seat(role, role, torch.device("cpu"), torch.float32)
-    return assemble(open_model(str(folder)), Config(), seat)
+    context = RankContext(role, role, torch.device("cpu"), torch.float32)
+    return assemble(open_model(str(folder)), Config(), context)
 
 
 @pytest.mark.parametrize(

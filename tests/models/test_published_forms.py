@@ -10,12 +10,11 @@ from safetensors.torch import save_file
 
 from epd.errors import ConfigError, ModelError
 from epd.kernels.reference import Kernels
+from epd.layers.ranks import Ranks
 from epd.models.checkpoint import Checkpoint
 from epd.models.decoder import Decoder
 from epd.models.hub import open_model
-from epd.models.ranks import Ranks
 from epd.models.registry import family_class
-from epd.models.weights import Weights
 from tests.support.bare import Bare
 from tests.support.pictures import ask, noise
 
@@ -221,7 +220,7 @@ def test_every_weight_of_the_published_7b_has_transformers_name_and_shape(tmp_pa
         theirs = dict(
             transformers.AutoModelForImageTextToText.from_config(config).named_parameters()
         )
-    weights = Weights.named(family, {n: lambda n=n: read.add(n) or theirs[n] for n in theirs})
+    weights = family.weights({n: lambda n=n: read.add(n) or theirs[n] for n in theirs})
     kernels = Kernels(torch.device("meta"), torch.bfloat16)
     family.load_tower(weights, kernels)
     Decoder(family.decoder, weights, kernels, Ranks())
@@ -254,7 +253,7 @@ def test_a_rank_loads_only_its_share(tmp_path):
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(tmp_path)
         theirs = transformers.AutoModelForImageTextToText.from_config(config).state_dict()
-    weights = Weights.named(family, {name: lambda w=w: w for name, w in theirs.items()})
+    weights = family.weights({name: lambda w=w: w for name, w in theirs.items()})
     assert loaded(4) / loaded(1) == pytest.approx(0.25, abs=1e-3)
     with pytest.raises(ConfigError, match="These sizes do: 1, 2, 4, 28"):
         family.decoder.check_ranks(7)

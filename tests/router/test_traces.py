@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from epd.protocol.messages import Timed
 from epd.router.clock import Clock
-from epd.stages.messages import Timed
 from tests.support.endpoint import cached_tokens, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
@@ -81,7 +81,7 @@ def test_a_trace_tells_how_its_request_ended(server, monkeypatch):
             assert state("left") == "running"
         wait_until(lambda: state("left") == "cancelled")
     server.assert_nothing_held()
-    monkeypatch.setattr("epd.engine.sampler._choose", None)
+    monkeypatch.setattr("epd.engine.sampling.sampler._choose", None)
     server.refusal(ask("?"), status=500, request_id="broken")
     assert state("broken") == "failed"
 

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from epd.stages.messages import Release
+from epd.protocol.messages import Release
 from tests.support.endpoint import wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, image_part, noise
@@ -98,7 +98,7 @@ def test_a_client_that_stops_reading_holds_no_worker_and_loses_nothing(server):
 def test_an_error_in_mid_stream_is_an_error_event(server, monkeypatch):
     with server.local["D0"].compute.shut():
         stream = server.chat(ask("?"), stream=True)
-        monkeypatch.setattr("epd.engine.sampler._choose", None)
+        monkeypatch.setattr("epd.engine.sampling.sampler._choose", None)
     assert next(stream).choices
     with pytest.raises(openai.APIError, match="TypeError"):
         list(stream)
@@ -110,7 +110,7 @@ def test_logs_hold_no_prompt_media_or_key(keyed, caplog, monkeypatch):
         keyed.refusal(ask(image_part("data:;base64,private!")))
         keyed.refusal(ask("?"), structured_outputs={"regex": "(private"})
         monkeypatch.setattr(
-            "epd.router.planner._characters", lambda chat: int(chat.messages[0].content[0])
+            "epd.frontend.planner._characters", lambda chat: int(chat.messages[0].content[0])
         )
         keyed.refusal(ask("private words"), status=500)
     assert "ValueError" in caplog.text

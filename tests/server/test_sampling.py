@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from epd.stages.messages import Encode, Generate
+from epd.protocol.messages import Encode, Generate
 from tests.support.endpoint import at_once
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from epd.engine.grammar import Vocabulary
-from epd.router.grammars import calls_grammar
-from epd.server.tool_calls import CallPiece, CallsReader
+from epd.engine.sampling.grammar import Vocabulary
+from epd.frontend.grammars import calls_grammar
+from epd.frontend.tool_calls import CallPiece, CallsReader
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
 
@@ -174,7 +174,7 @@ def test_auto_reads_the_calls_that_a_model_makes(models, monkeypatch):
     said = 'On it.\n<tool_call>\n{"name": "rest", "arguments": {"a": "}"}}\n</tool_call><|im_end|>'
     script = model.oracle.tokenizer.encode(said)
     monkeypatch.setattr(
-        "epd.engine.sampler._choose",
+        "epd.engine.sampling.sampler._choose",
         lambda _, draws: torch.tensor([script[len(d.output)] for d in draws]),
     )
     strict = {"name": "rest", "strict": True, "parameters": {"type": "object"}}

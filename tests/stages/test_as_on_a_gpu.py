@@ -16,12 +16,12 @@ from epd.errors import ConfigError, OutOfMemory, WorkerLost
 from epd.kernels import device
 from epd.kernels.reference import Kernels
 from epd.kernels.select import gpu_kernels
-from epd.params.sampling import Sampling
-from epd.stages import assembly
-from epd.stages.gpu import Gpu
-from epd.stages.messages import Release
-from epd.stages.seat import Seat
+from epd.protocol.messages import Release
+from epd.protocol.sampling import Sampling
 from epd.transfer.tensors import GpuRegion, region_of
+from epd.worker import assembly
+from epd.worker.gpu import Gpu
+from epd.worker.rank_context import RankContext
 from tests.support.bare import Bare
 from tests.support.endpoint import at_once
 from tests.support.gpu import PretendGpu, record
@@ -38,12 +38,12 @@ CONVERSATIONS = [ask("Only text, and more than one block of it."), ask(A, "?"), 
 
 @contextmanager
 def serve(folder, topology="1E1P1D", on_cpu=(), **settings):
-    def seat(worker_id, role, *rest, **more):
+    def context(worker_id, role, *rest, **more):
         gpus.append(gpu := None if role in on_cpu else PretendGpu())
-        return Seat(worker_id, role, *rest, gpu=gpu, **more)
+        return RankContext(worker_id, role, *rest, gpu=gpu, **more)
 
     gpus = []
-    with mock.patch("tests.support.local.Seat", seat):
+    with mock.patch("tests.support.local.RankContext", context):
         with serve_locally(folder, topology, max_num_batched_tokens=37, **settings) as server:
             yield server
         assert any(gpu and gpu.replayed for gpu in gpus)
@@ -51,8 +51,8 @@ def serve(folder, topology="1E1P1D", on_cpu=(), **settings):
 
 def relay_of(model, roles=("EPD",), gpu=None, **settings):
     config = Config(transport="inline", max_num_seqs=3, **settings)
-    seats = [Seat(role, role, CPU, torch.float32, gpu or PretendGpu()) for role in roles]
-    return closing(Relay(model.family, config, seats))
+    contexts = [RankContext(role, role, CPU, torch.float32, gpu or PretendGpu()) for role in roles]
+    return closing(Relay(model.family, config, contexts))
 
 
 def ask_of(model, messages, tokens):
@@ -138,9 +138,9 @@ def test_pools_that_nixl_cannot_register_are_staged(models, monkeypatch, caplog,
     model, load = models("qwen2_5_vl"), assembly._load_shard
     ranks = {}
 
-    def load_shard(family, config, seat, *rest):
-        ranks[threading.get_ident()] = seat.ranks.rank
-        return load(family, config, seat, *rest)
+    def load_shard(family, config, context, *rest):
+        ranks[threading.get_ident()] = context.ranks.rank
+        return load(family, config, context, *rest)
 
     def pool_region(blocks):
         is_refused = blocks.dim() == 6 and ranks[threading.get_ident()] in refused

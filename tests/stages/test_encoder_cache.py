@@ -4,7 +4,7 @@ from dataclasses import replace
 import openai
 import pytest
 
-from epd.stages.messages import Encode, Encoded, Generate, SupplyPixels
+from epd.protocol.messages import Encode, Encoded, Generate, SupplyPixels
 from tests.support.endpoint import answer_of, at_once, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise

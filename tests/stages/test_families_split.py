@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from epd.engine.sequence import blocks_for
+from epd.protocol.messages import Generate
 from epd.stages.kv_exchange import KvExchange
-from epd.stages.messages import Generate
 from tests.support.endpoint import answer_of, at_once, cached_tokens, tokens_of
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise, turn

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from epd.engine.blocks import BlockPool
+from epd.engine.cache.blocks import BlockPool
 from epd.stages.encoder_cache import EncoderCache
 from epd.transfer.leases import LeaseTable
 

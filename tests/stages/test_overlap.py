@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from epd.protocol.messages import Encode, Reserve, SupplyPixels
 from epd.router.affinity import deal
 from epd.router.members import Member
-from epd.stages.messages import Encode, Reserve, SupplyPixels
 from tests.support.endpoint import answer_of, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise

@@ -10,7 +10,7 @@ from dataclasses import replace
 import openai
 import pytest
 
-from epd.stages.messages import Encoded, Generate, Release, Renew, Reserve, SupplyPixels
+from epd.protocol.messages import Encoded, Generate, Release, Renew, Reserve, SupplyPixels
 from tests.support.endpoint import answer_of, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise

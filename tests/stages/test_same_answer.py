@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from epd.stages.messages import Generate, Reserve, SupplyPixels
+from epd.protocol.messages import Generate, Reserve, SupplyPixels
 from tests.support.endpoint import answer_of, at_once, cached_tokens, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise, turn

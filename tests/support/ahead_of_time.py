@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from epd.kernels.batch import PagedBatch, Segment
+from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.cuda.ops import TritonKernels
 from epd.kernels.reference import Rotation
 
@@ -33,7 +33,7 @@ def launch_all(kernels):
     kv = empty(2, 4, 28, 2, 16, 128)[:, :, 1]
     gated = kernels.gated_linear(*empty(2, 18944, 3584))
     for shapes in STEPS:
-        batch = PagedBatch([Segment(at, n, range(0, at + n, 16)) for at, n in shapes], META)
+        batch = PagedBatch([SequenceSlice(at, n, range(0, at + n, 16)) for at, n in shapes], META)
         rows = len(batch.indices)
         kernels.paged_attention(empty(rows, 36 * 128), rotation(rows, 128), kv, batch)
         kernels.normed_attention(

@@ -9,15 +9,14 @@ import torch
 from epd.config import Config
 from epd.engine.runner import Runner, StepInput
 from epd.engine.sequence import blocks_for
-from epd.kernels.batch import Segment
+from epd.frontend.planner import Planner
+from epd.kernels.batch import SequenceSlice
 from epd.kernels.reference import Kernels
+from epd.layers.ranks import Ranks
 from epd.llm.inputs import query_of
 from epd.media.items import pixel_bytes
 from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
-from epd.models.ranks import Ranks
-from epd.models.weights import Weights
-from epd.router.planner import Planner
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 
@@ -50,16 +49,16 @@ class Bare:
         return parts
 
     def embeddings(self, plan):
-        self._tower = self._tower or self.family.load_tower(Weights.of(self.family), self.kernels)
+        self._tower = self._tower or self.family.load_tower(self.family.weights(), self.kernels)
         return self._tower(self.pixels(plan))
 
     def logits(self, plan):
         ids, positions = plan.prompt.token_ids, plan.params.mrope_position_ids
-        decoder = Decoder(self.family.decoder, Weights.of(self.family), self.kernels, Ranks())
+        decoder = Decoder(self.family.decoder, self.family.weights(), self.kernels, Ranks())
         runner = Runner(decoder, blocks := blocks_for(len(ids)))
         spans = [span for item in plan.prompt.items for span in item.spans]
         step = StepInput(
-            [Segment(0, len(ids), range(blocks))],
+            [SequenceSlice(0, len(ids), range(blocks))],
             ids,
             [row for span in spans for row in range(span.start, span.end)],
             range(len(ids)),

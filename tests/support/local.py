@@ -22,10 +22,10 @@ from epd.router.pixels import PixelSource
 from epd.router.router import Router
 from epd.router.workers import RankInfo, WorkerInfo
 from epd.server.app import Server, bind, url_of
-from epd.stages.assembly import assemble, assemble_follower
-from epd.stages.cores import CoreShare
-from epd.stages.seat import Seat
-from epd.stages.worker import Worker
+from epd.worker.assembly import assemble, assemble_follower
+from epd.worker.cores import CoreShare
+from epd.worker.loop import Worker
+from epd.worker.rank_context import RankContext
 from tests.support.endpoint import Endpoint, at_once
 
 CPU = torch.device("cpu")
@@ -84,12 +84,12 @@ class LocalWorker:
 
         def load(rank):
             group = Group(meeting, rank, size, CPU)
-            seat = Seat(worker_id, role, CPU, getattr(torch, config.dtype), ranks=group)
-            return (assemble_follower if rank else assemble)(family, config, seat)
+            context = RankContext(worker_id, role, CPU, getattr(torch, config.dtype), ranks=group)
+            return (assemble_follower if rank else assemble)(family, config, context)
 
         (self.pipeline, self.capacity), *self.followers = at_once(load, range(size))
         ranks = tuple(RankInfo("here", os.getpid(), n, size, "cpu", ()) for n in range(size))
-        self.info = WorkerInfo(worker_id, role, ranks, self.capacity.reach)
+        self.info = WorkerInfo(worker_id, role, ranks, self.capacity.transports)
         self.compute, self.transfer = Gate(), Gate()
         self.commands, self.batches = [], []
         self.sent = self.taken = 0

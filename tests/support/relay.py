@@ -7,12 +7,9 @@ import numpy as np
 
 from epd.errors import EpdError
 from epd.models.mrope import mrope_positions
-from epd.params.handles import InlineHandle
-from epd.params.handover import DisaggregatedParams
-from epd.params.prompt import Prompt, parts_of
-from epd.params.sampling import Sampling
-from epd.stages.assembly import assemble
-from epd.stages.messages import (
+from epd.protocol.handles import InlineHandle
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.messages import (
     Consumer,
     Encode,
     Encoded,
@@ -26,6 +23,9 @@ from epd.stages.messages import (
     SupplyPixels,
     Token,
 )
+from epd.protocol.prompt import Prompt, parts_of
+from epd.protocol.sampling import Sampling
+from epd.worker.assembly import assemble
 
 
 @dataclass(eq=False)
@@ -45,9 +45,9 @@ class Ask:
 
 
 class Relay:
-    def __init__(self, family, config, seats):
-        """`seats` may be lazy, so that each is made when those before it have loaded."""
-        loaded = {seat.role: assemble(family, config, seat) for seat in seats}
+    def __init__(self, family, config, contexts):
+        """`contexts` may be lazy, so that each is made when those before it have loaded."""
+        loaded = {context.role: assemble(family, config, context) for context in contexts}
         self.pipelines = [pipeline for pipeline, _ in loaded.values()]
         self.capacities = {role: capacity for role, (_, capacity) in loaded.items()}
         self.stages = {stage: loaded[role][0] for role in loaded for stage in role}
@@ -94,7 +94,7 @@ class Relay:
 
     def _consumer(self, producer, consumer):
         apart = self.stages[producer] is not self.stages[consumer]
-        return Consumer(self.stages[consumer].transfers.reach) if apart else None
+        return Consumer(self.stages[consumer].transfers.transports) if apart else None
 
     def _prefill(self, name, coming=frozenset()):
         (ask, job), consumer = self._open[name], self._consumer("P", "D")

@@ -16,7 +16,7 @@ from epd.errors import LeaseExpired
 from epd.transfer import staging
 from epd.transfer.exports import Payload
 from epd.transfer.extents import pair, windows
-from epd.transfer.gauge import Link, log_slowest
+from epd.transfer.gauge import LinkSpeed, log_slowest
 from epd.transfer.pulls import Read
 from epd.transfer.region import HostRegion
 from epd.transfer.tensors import GpuRegion, region_of
@@ -37,7 +37,7 @@ class Side:
     def export(self, *block_lists):
         runs = [[(self.region, self.region.extents(blocks))] for blocks in block_lists]
         payloads = [Payload(each, lambda: None) for each in runs]
-        return self.transfers.exports.export(payloads, "r", self.transfers.reach)
+        return self.transfers.exports.export(payloads, "r", self.transfers.transports)
 
     def pull(self, owner, handles, *block_lists):
         pairs = zip(handles, block_lists, strict=True)
@@ -169,7 +169,7 @@ def test_a_link_is_measured_when_a_peer_joins(tmp_path, on_gpu):
 )
 def test_a_slow_link_to_a_gpu_is_a_warning(caplog, speeds, target, level, text):
     with caplog.at_level("INFO", "epd.transfer.gauge"):
-        log_slowest("P0", "D0", [Link(speed, "DRAM", target) for speed in speeds])
+        log_slowest("P0", "D0", [LinkSpeed(speed, "DRAM", target) for speed in speeds])
     assert [(r.levelname, text in r.getMessage()) for r in caplog.records] == [(level, True)]
 
 

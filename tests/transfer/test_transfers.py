@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epd.errors import ConfigError, HandoverError, LeaseExpired, TransferFailed
-from epd.params.handles import Reach
+from epd.protocol.handles import Transports
 from epd.transfer.exports import Payload
 from epd.transfer.extents import locate, pair
 from epd.transfer.pulls import Read
@@ -33,12 +33,12 @@ class Side:
         self.transfers.register(self.region)
         self.log = []
 
-    def export(self, *block_lists, reach=None):
+    def export(self, *block_lists, transports=None):
         payloads = [
             Payload([(self.region, self.region.extents(blocks))], lambda: self.log.append("ended"))
             for blocks in block_lists
         ]
-        return self.transfers.exports.export(payloads, "r", reach or self.transfers.reach)
+        return self.transfers.exports.export(payloads, "r", transports or self.transfers.transports)
 
     def pull(self, owner, handle, blocks, wanted=None):
         read = Read(handle, self.region, self.region.extents(blocks), wanted)
@@ -72,15 +72,15 @@ def test_a_pull_lands_the_blocks_and_ends_the_lease(tmp_path, transport):
 def test_the_resolver_takes_the_best_that_the_peer_can_pull(tmp_path):
     owner = Side(tmp_path, "auto")
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    own, foreign = owner.transfers.reach, Side(elsewhere, "shm").transfers.reach
-    for blocks, reach, transport in [
+    own, foreign = owner.transfers.transports, Side(elsewhere, "shm").transfers.transports
+    for blocks, transports, transport in [
         ([0, 1], own, "nixl"),
         ([0], own, "inline"),
         ([0, 1], replace(own, nixl=False), "shm"),
         ([0, 1], foreign, "inline"),
-        ([0, 1], Reach(), "inline"),
+        ([0, 1], Transports(), "inline"),
     ]:
-        assert owner.export(blocks, reach=reach)[0].transport == transport
+        assert owner.export(blocks, transports=transports)[0].transport == transport
     assert not owner.transfers.exports.fallbacks
 
 
@@ -99,7 +99,9 @@ def test_a_full_ring_and_then_failing_shared_memory_fall_through_and_are_counted
     transfers.register(ring.region)
 
     def transport():
-        return transfers.exports.buffer(60_000, "r", transfers.reach, ring).handle(0, 9).transport
+        return (
+            transfers.exports.buffer(60_000, "r", transfers.transports, ring).handle(0, 9).transport
+        )
 
     assert [transport(), transport()] == ["nixl", "shm"]
     shutil.rmtree(folder)
@@ -117,7 +119,7 @@ from epd.transfer.transfers import Transfers
 folder = pathlib.Path({str(tmp_path)!r})
 transfers = Transfers("side", "shm", 5, time.monotonic, folder)
 for size in (1 << 19, 1 << 20):
-    buffer = transfers.exports.buffer(size, "r", transfers.reach, Ring(1))
+    buffer = transfers.exports.buffer(size, "r", transfers.transports, Ring(1))
     buffer.data[:] = 1
     print(buffer.handle(0, size).transport, len(list(folder.iterdir())))
 """

@@ -15,7 +15,7 @@ from epd.bench.plan.trial import Trial
 from epd.bench.workloads import GROUP, Kind, Workload, make_requests
 from epd.config import Config
 from epd.errors import ConfigError, Unavailable
-from epd.stages.budget import usable_memory
+from epd.worker.budget import usable_memory
 
 logger = logging.getLogger(__name__)
 

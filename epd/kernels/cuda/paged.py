@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from epd.kernels.cuda.softmax import fold, product
-from epd.params.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE
 
 PAGE = tl.constexpr(BLOCK_SIZE)
 MOST_SPLITS = tl.constexpr(64)

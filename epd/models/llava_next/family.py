@@ -10,7 +10,6 @@ from epd.models.decoder_config import LLAMA_DEFAULTS, DecoderConfig
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.recipe import (
     CLIP_STATISTICS,
-    Box,
     Normalisation,
     Part,
     Recipe,
@@ -18,12 +17,12 @@ from epd.models.recipe import (
     Size,
     Tile,
 )
-from epd.params.media import MediaOptions
-from epd.params.prompt import Modality
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Box, Modality
 
 if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
+    from epd.layers.weights import Weights
 
 _PLACEHOLDER = "<image>"
 _PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
-from epd.models.recipe import Box, Normalisation
+from epd.models.recipe import Normalisation
 from epd.models.vit import Normaliser, clip_blocks, layer_norm, patch_filters, squares
-from epd.models.weights import Weights
+from epd.protocol.prompt import Box
 
 
 class Tower:

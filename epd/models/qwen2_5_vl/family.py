@@ -9,11 +9,11 @@ import numpy as np
 from epd.models.family import ItemPlan, VisionTower
 from epd.models.qwen2_vl.family import Qwen2Vl
 from epd.models.recipe import Clip
-from epd.params.media import MediaOptions
+from epd.protocol.media import MediaOptions
 
 if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
+    from epd.layers.weights import Weights
 
 
 class Qwen25Vl(Qwen2Vl):

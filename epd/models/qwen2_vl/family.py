@@ -20,12 +20,12 @@ from epd.models.recipe import (
     Tile,
     width_first,
 )
-from epd.params.media import MediaOptions
-from epd.params.prompt import Modality
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Modality
 
 if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
+    from epd.layers.weights import Weights
 
 IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from epd.errors import RequestError
 from epd.models.checkpoint import Settings
 from epd.models.recipe import Size
-from epd.params.media import Edges, MediaOptions
+from epd.protocol.media import Edges, MediaOptions
 
 _MAX_ASPECT = 200
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from epd.kernels.reference import Kernels, Linear, Rotation
+from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
 from epd.models.recipe import Normalisation
 from epd.models.vit import Block, Norm, Normaliser, layer_norm, patch_filters, squares
-from epd.models.weights import Weights
 
 EPS = 1e-6
 

@@ -11,12 +11,12 @@ from epd.models.family import ItemPlan, VisionTower
 from epd.models.qwen2_vl.family import VIDEO_PAD, Qwen2Vl
 from epd.models.qwen2_vl.sizes import Budget
 from epd.models.recipe import Clip, Size
-from epd.params.media import MediaOptions
-from epd.params.prompt import Modality
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Modality
 
 if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
+    from epd.layers.weights import Weights
 
 _FRAMED = "<|vision_start|>{}<|vision_end|>"
 _TEXT_DEFAULTS = {

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.reference import Kernels, Linear
+from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.qwen2_vl.vision import EPS, Shape, Tower
 from epd.models.recipe import Normalisation
 from epd.models.vit import Norm, layer_norm
-from epd.models.weights import Weights
 
 
 class DeepStackTower(Tower):

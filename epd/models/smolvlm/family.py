@@ -12,12 +12,12 @@ from epd.models.checkpoint import Checkpoint
 from epd.models.decoder_config import LLAMA_DEFAULTS, DecoderConfig
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.recipe import Clip, Normalisation, Part, Recipe, Resample, Size, Tile, width_first
-from epd.params.media import MediaOptions
-from epd.params.prompt import Grid, Modality
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Grid, Modality
 
 if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
-    from epd.models.weights import Weights
+    from epd.layers.weights import Weights
 
 _PLACEHOLDER = "<image>"
 _MARKER = "<fake_token_around_image>"

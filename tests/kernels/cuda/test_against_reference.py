@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from epd.kernels.batch import PagedBatch, Segment
+from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.reference import Kernels, Rotation
 from tests.support.gpu import DEVICE
 from tests.support.interpreter import TritonKernels, use_few_splits
@@ -72,11 +72,11 @@ def test_vision_attention(kernels, dim, lengths, rotary):
 def segments_of(shapes):
     """On blocks in no order."""
     blocks = iter(torch.randperm(96, generator=torch.Generator().manual_seed(0)).tolist())
-    return [Segment(at, n, [next(blocks) for _ in range(0, at + n, 16)]) for at, n in shapes]
+    return [SequenceSlice(at, n, [next(blocks) for _ in range(0, at + n, 16)]) for at, n in shapes]
 
 
-def attend(kernels, device, qkv, gains, rotation, kv, segments):
-    arguments = rotation, kv, PagedBatch(segments, device)
+def attend(kernels, device, qkv, gains, rotation, kv, slices):
+    arguments = rotation, kv, PagedBatch(slices, device)
     if gains is None:
         return kernels.paged_attention(kernels.place(qkv), *arguments)
     return kernels.normed_attention(kernels.place(qkv), kernels.place(gains), 1e-6, *arguments)
@@ -92,19 +92,19 @@ def attend(kernels, device, qkv, gains, rotation, kv, segments):
     ],
 )
 def test_paged_attention_and_what_it_stores(kernels, shapes, group, dim, normed):
-    segments, rows = segments_of(shapes), sum(length for _, length in shapes)
+    slices, rows = segments_of(shapes), sum(length for _, length in shapes)
     expected_pool = torch.full((96, 2, 2, 2, 16, dim), torch.nan)  # as other requests may leave it
-    for segment in segments:
-        places = torch.arange(segment.start)
-        slots = torch.tensor(segment.blocks)[places // 16], slice(None), 1, slice(None), places % 16
-        expected_pool[slots] = random(kernels, segment.start, 2, 2, dim)
+    for piece in slices:
+        places = torch.arange(piece.start)
+        slots = torch.tensor(piece.blocks)[places // 16], slice(None), 1, slice(None), places % 16
+        expected_pool[slots] = random(kernels, piece.start, 2, 2, dim)
     pool = kernels.place(expected_pool)
     qkv = random(kernels, rows, 2 * (group + 2) * dim)
     gains = random(kernels, 2 * (group + 1), dim) / 2 if normed else None
     on_cpu, on_device = rotations(kernels, rows, dim)
 
-    expected = attend(REFERENCE, CPU, qkv, gains, on_cpu, expected_pool[:, :, 1], segments)
-    actual = attend(kernels, DEVICE, qkv, gains, on_device, pool[:, :, 1], segments)
+    expected = attend(REFERENCE, CPU, qkv, gains, on_cpu, expected_pool[:, :, 1], slices)
+    actual = attend(kernels, DEVICE, qkv, gains, on_device, pool[:, :, 1], slices)
 
     assert expected.isfinite().all()
     assert_close(kernels, actual, expected)
@@ -113,10 +113,10 @@ def test_paged_attention_and_what_it_stores(kernels, shapes, group, dim, normed)
 
 def test_a_context_longer_than_its_splits_at_their_least(kernels, monkeypatch):
     use_few_splits(monkeypatch)
-    segments, pool = segments_of([(600, 1), (3, 1)]), random(kernels, 96, 1, 2, 16, 16)
+    slices, pool = segments_of([(600, 1), (3, 1)]), random(kernels, 96, 1, 2, 16, 16)
     qkv, (on_cpu, on_device) = random(kernels, 2, 3 * 16), rotations(kernels, 2, 16)
-    actual = attend(kernels, DEVICE, qkv, None, on_device, kernels.place(pool), segments)
-    assert_close(kernels, actual, attend(REFERENCE, CPU, qkv, None, on_cpu, pool, segments))
+    actual = attend(kernels, DEVICE, qkv, None, on_device, kernels.place(pool), slices)
+    assert_close(kernels, actual, attend(REFERENCE, CPU, qkv, None, on_cpu, pool, slices))
 
 
 def test_offsets_beyond_2_to_the_31():
@@ -126,7 +126,7 @@ def test_offsets_beyond_2_to_the_31():
     expected_pool = torch.zeros(2, *pool.shape[1:])
     for start, length in [(0, 18), (18, 1)]:
         qkv, (on_cpu, on_device) = random(kernels, length, 6 * 16), rotations(kernels, length, 16)
-        near, beyond = ([Segment(start, length, [first, first + 1])] for first in (0, far))
+        near, beyond = ([SequenceSlice(start, length, [first, first + 1])] for first in (0, far))
         expected = attend(REFERENCE, CPU, qkv, None, on_cpu, expected_pool, near)
         assert_close(kernels, attend(kernels, DEVICE, qkv, None, on_device, pool, beyond), expected)
     assert_close(kernels, pool[far], expected_pool[0])

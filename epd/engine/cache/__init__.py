@@ -1,0 +1,1 @@
+"""The blocks that hold each sequence's KV and recurrent state. No tensors here."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: grammars, penalties and the random draw."""

@@ -1,0 +1,79 @@
+"""Settle everything that a request leaves open, so that every attempt at it continues alike."""
+
+import secrets
+from collections.abc import Iterable
+from numbers import Integral
+
+from epd.errors import ModelError, RequestError
+from epd.models.family import Family
+from epd.protocol.prompt import Prompt
+from epd.protocol.sampling import Sampling, SamplingParams
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class Defaults:
+    def __init__(self, family: Family) -> None:
+        generation = family.checkpoint.settings("generation_config.json", optional=True)
+        greedy = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+        given = generation.with_defaults(**_NEUTRAL | greedy)
+        self._values = {name: given[name] for name in _NEUTRAL}
+        self._max_tokens: int | None = given.get("max_new_tokens")
+        try:
+            SamplingParams(**self._values, max_tokens=self._max_tokens)
+        except RequestError as error:
+            raise ModelError(f"{generation.source}: {error}") from None
+        self._eos = family.checkpoint.eos_token_ids()
+        self._vocabulary = family.decoder.vocab_size
+
+    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
+            if not (isinstance(token, int | Integral) and 0 <= token < self._vocabulary):
+                raise RequestError(
+                    f"{param} has {token!r:.40}, and token ids run from 0 to "
+                    f"{self._vocabulary - 1:,}.",
+                    param,
+                )
+
+    def complete(
+        self, asked: SamplingParams, grammar: str | None, prompt: Prompt, context: int, param: str
+    ) -> Sampling:
+        """`param` is the field that the prompt came in."""
+        self.check_tokens(asked.logit_bias, "logit_bias")
+        self.check_tokens(asked.stop_token_ids, "stop_token_ids")
+        max_tokens = self._length(asked, prompt, context, param)
+        if asked.min_tokens > max_tokens:
+            raise RequestError(
+                f"min_tokens is {asked.min_tokens:,}, above the most of {max_tokens:,}.",
+                "min_tokens",
+            )
+        own = {name: getattr(asked, name) for name in _NEUTRAL if getattr(asked, name) is not None}
+        eos = frozenset() if asked.ignore_eos and not grammar else self._eos  # it ends a grammar
+        return Sampling(
+            **self._values | own,
+            max_tokens=max_tokens,
+            seed=secrets.randbits(52) if asked.seed is None else asked.seed,
+            presence_penalty=asked.presence_penalty,
+            frequency_penalty=asked.frequency_penalty,
+            logit_bias=dict(asked.logit_bias),
+            logprobs=asked.logprobs,
+            min_tokens=asked.min_tokens,
+            end_tokens=eos | set(asked.stop_token_ids),
+            grammar=grammar,
+        )
+
+    def _length(self, asked: SamplingParams, prompt: Prompt, context: int, param: str) -> int:
+        length = len(prompt.token_ids)
+        media = sum(sum(item.part_tokens) for item in prompt.items)
+        size = f"The prompt has {length:,} tokens ({length - media:,} of text, {media:,} of media)"
+        if (room := context - length) <= 0:
+            raise RequestError(
+                f"{size}, which leaves no room in the context of {context:,}. Shorten it.", param
+            )
+        if asked.max_tokens and asked.max_tokens > room:
+            raise RequestError(
+                f"{size} and max_tokens is {asked.max_tokens:,}, together above the context of "
+                f"{context:,}. Lower max_tokens to {room:,}, or leave it out.",
+                "max_tokens",
+            )
+        return asked.max_tokens or min(max(self._max_tokens or room, asked.min_tokens), room)

@@ -1,0 +1,148 @@
+"""Messages in OpenAI's form, as the server and the Python API both take them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from epd.errors import RequestError
+from epd.frontend.query import Message, ToolCall
+from epd.media.items import Source
+
+MAX_MESSAGES = 4096
+
+
+def _bare_url(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class ImageUrl(BaseModel):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class VideoUrl(BaseModel):
+    url: str
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+    def piece(self, label: str) -> str | Source:
+        return self.text
+
+
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+    def piece(self, label: str) -> str | Source:
+        return self.refusal
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(_bare_url)]
+
+    def piece(self, label: str) -> str | Source:
+        return Source("image", self.image_url.url, label, self.image_url.detail == "low")
+
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl, BeforeValidator(_bare_url)]
+
+    def piece(self, label: str) -> str | Source:
+        return Source("video", self.video_url.url, label)
+
+
+class FramesPart(BaseModel):
+    """Qwen's clients send a video as the URLs of its frames."""
+
+    type: Literal["video"]
+    video: list[str]
+
+    def piece(self, label: str) -> str | Source:
+        return Source("video", tuple(self.video), label)
+
+
+Part = Annotated[
+    TextPart | RefusalPart | ImagePart | VideoPart | FramesPart,
+    Discriminator("type"),
+]
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = "{}"
+
+
+class CalledTool(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Part] = []
+    refusal: str | None = None
+    name: str | None = None
+    tool_calls: list[CalledTool] | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _accept_plain_text(cls, value: Any) -> Any:
+        parts = [value] if isinstance(value, str) else [] if value is None else value
+        if not isinstance(parts, list | tuple):
+            return parts
+        return [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+
+    @model_validator(mode="after")
+    def _only_the_assistant_calls_tools(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message has tool_calls")
+        return self
+
+    def message(self, label: str) -> Message:
+        pieces = [part.piece(f"{label}.content[{i}]") for i, part in enumerate(self.content)]
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            (*pieces, self.refusal) if self.refusal else tuple(pieces),
+            self.name,
+            tuple(
+                ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()
+            ),
+            self.tool_call_id,
+        )
+
+
+def conversation(messages: Sequence[ChatMessage]) -> list[Message]:
+    return [message.message(f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def request_error(error: ValidationError, *above: int | str) -> RequestError:
+    """Name the first fault as the client wrote it. pydantic adds steps for a union's members."""
+    fault = error.errors(include_input=False)[0]
+    location = (*above, *fault["loc"])
+    steps = [
+        step
+        for index, step in enumerate(location)
+        if (index < 2 or location[index - 2] != "content")
+        and "[" not in str(step)
+        and step != "str"
+    ]
+    param = "".join(f"[{s}]" if isinstance(s, int) else f".{s:.60}" for s in steps).lstrip(".")
+    cause = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return RequestError(
+        f"{param or 'The body'}: {cause.removeprefix('Value error, ')}.", param or None
+    )

@@ -1,0 +1,174 @@
+"""Turn a query into token ids, items and positions, without decoding a pixel."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from epd.config import Config
+from epd.engine.sampling.grammar import Vocabulary
+from epd.errors import ConfigError, HandoverError, MissingItem, PlaceholderMismatch, RequestError
+from epd.frontend.defaults import Defaults
+from epd.frontend.grammars import grammar_of
+from epd.frontend.query import Chat, Query, Text, Tokens
+from epd.frontend.template import Template
+from epd.frontend.tokenizer import PromptTokenizer
+from epd.media.guard import Guard
+from epd.media.items import Item, Items
+from epd.models.family import Family
+from epd.models.mrope import mrope_positions
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.prompt import MediaItem, Prompt, Span
+from epd.protocol.sampling import Sampling
+
+_SHORT_TEXT = 2000  # characters that are tokenised sooner than a thread could be handed them
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    prompt: Prompt
+    sampling: Sampling
+    params: DisaggregatedParams  # the query's own, with hashes and positions filled in
+    media: dict[str, Item]  # by mm_hash; handed-over items have none
+
+
+class Planner:
+    def __init__(self, family: Family, config: Config) -> None:
+        try:
+            family.check_options(config.mm_processor_kwargs)
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
+        self.tokenizer = family.checkpoint.tokenizer()
+        self.vocabulary = Vocabulary(family.checkpoint, family.decoder.vocab_size)
+        self.template = Template(family, config.chat_template)
+        self.items = Items(family, config, Guard(config))
+        self.defaults = Defaults(family)
+        self._family = family
+        self._options = config.mm_processor_kwargs
+        self._prompt_tokenizer = PromptTokenizer(family, self.template)
+
+    async def plan(self, query: Query, context: int) -> Plan:
+        grammar = query.grammar
+        if (structured := query.sampling.structured_outputs) is not None:
+            grammar = await asyncio.to_thread(grammar_of, structured, self.vocabulary)
+        prompt, media = await self.prompt(query, context)
+        if not prompt.token_ids:
+            raise RequestError("The prompt is empty.", _param(query))
+        sampling = self.defaults.complete(query.sampling, grammar, prompt, context, _param(query))
+        params = query.params or DisaggregatedParams()
+        params = replace(params, multimodal_hashes=prompt.hashes)
+        if self._family.decoder.mrope_axes and prompt.items:
+            params = await asyncio.to_thread(_with_positions, params, prompt, query)
+        return Plan(prompt, sampling, params, media)
+
+    async def prompt(self, query: Query, context: int) -> tuple[Prompt, dict[str, Item]]:
+        written, param = query.prompt, _param(query)
+        self._family.check_options(query.media_options)
+        # No token is longer than the longest, so this is known without the cost of tokenising.
+        if (characters := _characters(written)) > context * self._prompt_tokenizer.longest_token:
+            raise RequestError(
+                f"The prompt's text, {characters:,} characters, is far longer than the context "
+                f"of {context:,} tokens.",
+                param,
+            )
+        items = await self.items.plan(written.sources, query.media_options.over(self._options))
+        if isinstance(written, Tokens):
+            self.defaults.check_tokens(written.ids, param)
+            ids = list(map(int, written.ids))
+        elif items or characters > _SHORT_TEXT:
+            _check_room(items, context, param)
+            ids, items = await asyncio.to_thread(self._prompt_tokenizer.encode, written, items)
+        else:
+            ids, items = self._prompt_tokenizer.encode(written, items)
+        places = [
+            i for i, token in enumerate(ids) if token in self._prompt_tokenizer.placeholder_ids
+        ]
+        media = {item.mm_hash: item for item in items}
+        if isinstance(written, Tokens) and query.params and query.params.multimodal_hashes:
+            located = _locate_handed_over(query.params, media, places)
+        else:
+            located = _locate([_unplaced(item) for item in items], places)
+        return Prompt(tuple(ids), located, query.cache_salt), media
+
+
+def _param(query: Query) -> str:
+    return "messages" if isinstance(query.prompt, Chat) else "prompt"
+
+
+def _characters(prompt: Chat | Text | Tokens) -> int:
+    if isinstance(prompt, Chat):
+        parts = [part for message in prompt.messages for part in (" ", *message.content)]
+        rest = [m.tool_calls for m in prompt.messages if m.tool_calls], prompt.tools or ""
+        return sum(len(part) for part in (*parts, str(rest)) if isinstance(part, str))
+    return len(prompt.text if isinstance(prompt, Text) else prompt.ids)
+
+
+def _check_room(items: Sequence[Item], context: int, param: str) -> None:
+    """Only far beyond it: otherwise the count of text tokens is worth the tokenising."""
+    if (tokens := sum(sum(item.plan.part_tokens) for item in items)) > max(4 * context, 1 << 16):
+        raise RequestError(
+            f"The prompt has {tokens:,} tokens of media, besides its text, and the context is "
+            f"{context:,}. Send less, or lower max_pixels or fps.",
+            param,
+        )
+
+
+def _unplaced(item: Item) -> MediaItem:
+    return MediaItem(item.mm_hash, item.plan.grid, item.plan.part_tokens, (), item.plan.time_step)
+
+
+def _locate(items: list[MediaItem], places: list[int]) -> tuple[MediaItem, ...]:
+    """Deal the indices of the prompt's placeholders out to the items, in order."""
+    if len(places) != (wanted := sum(sum(item.part_tokens) for item in items)):
+        raise PlaceholderMismatch(
+            f"The prompt has {len(places):,} placeholders, and its {len(items)} items have "
+            f"{wanted:,} embeddings."
+        )
+    indices, located = iter(places), []
+    for item in items:
+        runs: list[list[int]] = []
+        for _ in range(sum(item.part_tokens)):
+            index = next(indices)
+            if runs and sum(runs[-1]) == index:
+                runs[-1][1] += 1
+            else:
+                runs.append([index, 1])
+        located.append(replace(item, spans=tuple(Span(*run) for run in runs)))
+    return tuple(located)
+
+
+def _locate_handed_over(
+    params: DisaggregatedParams, media: dict[str, Item], places: list[int]
+) -> tuple[MediaItem, ...]:
+    if params.request_type == "generation_only":
+        # Decode needs the items only to key its prefix cache, where too wide a span does no harm.
+        spans = (Span(places[0], places[-1] + 1 - places[0]),) if places else (Span(0, 0),)
+        return tuple(MediaItem(name, (0, 0, 0), (), spans) for name in params.multimodal_hashes)
+    if strangers := [item for name, item in media.items() if name not in params.multimodal_hashes]:
+        raise MissingItem(
+            f"{strangers[0].label} is none of the params' items. If it is the same file, give the "
+            "same mm_processor_kwargs and detail as the encoder had."
+        )
+    items = []
+    for name in params.multimodal_hashes:
+        if encoded := params.ec_items.get(name):
+            items.append(MediaItem(name, encoded.grid, encoded.part_tokens, (), encoded.time_step))
+        elif name in media:
+            items.append(_unplaced(media[name]))
+        else:
+            raise MissingItem(
+                f"ec_items has no embeddings for item {name}, nor was its media given."
+            )
+    return _locate(items, places)
+
+
+def _with_positions(
+    params: DisaggregatedParams, prompt: Prompt, query: Query
+) -> DisaggregatedParams:
+    """Those that are handed over must be the prompt's own: wrong ones would poison the caches."""
+    if params.request_type == "generation_only" and isinstance(query.prompt, Tokens):
+        return params  # the KV's digest vouches for the delta
+    ids, delta = mrope_positions(prompt)
+    given = params.mrope_position_ids, params.mrope_position_deltas
+    if isinstance(query.prompt, Tokens) and given not in ((None, None), (ids, delta)):
+        raise HandoverError("The params' MRoPE positions are not those of these prompt_token_ids.")
+    return replace(params, mrope_position_ids=ids, mrope_position_deltas=delta)

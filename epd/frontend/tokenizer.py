@@ -1,0 +1,120 @@
+"""From a conversation or a laid-out prompt to token ids."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import AddedToken
+
+from epd.errors import ModelError, RequestError
+from epd.frontend.query import Chat, Text
+from epd.frontend.template import TOOL_CALL_END, TOOL_CALL_START, Template
+from epd.media.items import Item
+from epd.models.family import Family
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# These frame a turn's parts as special tokens frame turns, but checkpoints do not mark them so.
+_TOOL_MARKERS = (TOOL_CALL_START, TOOL_CALL_END, "<tool_response>", "</tool_response>")
+
+
+class PromptTokenizer:
+    """Only the template and the family can write special tokens. What users type stays text.
+
+    While the template runs, each character of users' text that could begin a special token is
+    swapped for a surrogate, which no valid text holds. The special tokens that remain are renamed
+    to secret aliases, the only ones that the tokenizer then knows. The prompt is still tokenised
+    whole, so ordinary text gives the ids that it gives anywhere.
+    """
+
+    def __init__(self, family: Family, template: Template) -> None:
+        checkpoint = family.checkpoint
+        self._template = template
+        self._tokenizer = tokenizer = checkpoint.tokenizer()
+        self._bos = checkpoint.special_tokens().get("bos_token")
+        self._slots = family.slots
+        self._slot = _any_of(list(family.slots))
+        vocabulary = tokenizer.get_vocab()
+        if missing := [token for token in family.placeholders if token not in vocabulary]:
+            raise ModelError(f"{checkpoint.name}: tokenizer.json has no token {missing[0]}.")
+        self.placeholder_ids = frozenset(vocabulary[token] for token in family.placeholders)
+        self.longest_token = max(map(len, vocabulary))
+
+        markers = [marker for marker in _TOOL_MARKERS if marker in vocabulary]
+        tokenizer.add_special_tokens([*family.placeholders, *markers])
+        added = tokenizer.get_added_tokens_decoder()
+        special = {i: t for i, t in added.items() if t.special}
+        secret = secrets.token_hex(8)
+        self._aliases = {token.content: f"\0{secret}:{i}\0" for i, token in special.items()}
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                )
+                for t in special.values()
+            ]
+        )
+        tokenizer.encode_special_tokens = True
+        self._real_ids = {
+            tokenizer.token_to_id(self._aliases[token.content]): i for i, token in special.items()
+        }
+        self._special = _any_of(list(self._aliases))
+        starts = sorted({ord(content[0]) for content in (*self._aliases, *family.slots)})
+        self._hide = {start: 0xD800 + index for index, start in enumerate(starts)}
+        self._reveal = {hidden: start for start, hidden in self._hide.items()}
+        self._placeholder = _any_of(family.placeholders)
+
+    def encode(self, prompt: Chat | Text, items: Sequence[Item]) -> tuple[list[int], list[Item]]:
+        """The ids, and the items in the order in which their slots come."""
+        if isinstance(prompt, Chat):
+            text, add_special = self._template.render(prompt, self._escape), True
+        else:
+            text, add_special = _valid(prompt.text), prompt.add_special_tokens
+            if not items:  # so a placeholder stands for nothing, and is text
+                text = self._placeholder.sub(lambda match: self._escape(match[0]), text)
+        placed: list[Item] = []
+        if items:
+            text, placed = self._fill_slots(text, items, isinstance(prompt, Chat))
+        # As transformers' processors do: the start token is added unless it is there.
+        add_special = add_special and not (self._bos and text.startswith(self._bos))
+        text = self._special.sub(lambda match: self._aliases[match[0]], text)
+        # The batch call is the one that lets other threads run meanwhile.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text.translate(self._reveal)], add_special_tokens=add_special
+        )
+        return [self._real_ids.get(token, token) for token in encoding.ids], placed
+
+    def _fill_slots(self, text: str, items: Sequence[Item], chat: bool) -> tuple[str, list[Item]]:
+        wanted = [self._slots[slot] for slot in self._slot.findall(text)]
+        queues = {kind: [i for i in items if i.modality == kind] for kind in self._slots.values()}
+        for kind, queue in queues.items():
+            if wanted.count(kind) == len(queue):
+                continue
+            slot = next(slot for slot, modality in self._slots.items() if modality == kind)
+            raise RequestError(
+                f"The chat template placed {wanted.count(kind)} of the request's {len(queue)} "
+                f"{kind}s. Put them in user messages."
+                if chat
+                else f"The prompt has {slot} {wanted.count(kind)} times, for {len(queue)} {kind}s.",
+                "messages" if chat else "prompt",
+            )
+        placed = [queues[kind].pop(0) for kind in wanted]
+        texts = (item.plan.text for item in placed)
+        return self._slot.sub(lambda _: next(texts), text), placed
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return _valid(value).translate(self._hide)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(each) for key, each in value.items()}
+        return list(map(self._escape, value)) if isinstance(value, list | tuple) else value
+
+
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
+def _valid(text: str) -> str:
+    if _SURROGATE.search(text):
+        raise RequestError("The prompt holds half of a surrogate pair, which is not text.")
+    return text

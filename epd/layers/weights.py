@@ -1,0 +1,44 @@
+"""A checkpoint's tensors, read by name and checked for their shape."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from epd.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """The tensors under a prefix. Only what is asked for is read."""
+
+    source: str
+    readers: Mapping[str, Callable[[], "Tensor"]]
+    prefix: str = ""
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.readers
+
+    def under(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def read(self, name: str, *shape: int) -> "Tensor":
+        """The tensor, which must have `shape`.
+
+        It maps the file: a slice of it reads only those bytes, and what is kept must be a copy.
+        """
+        if name not in self:
+            raise ModelError(f"{self.source} has no weight {self.prefix}{name}.")
+        tensor = self.readers[self.prefix + name]()
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{self.source}: {self.prefix}{name} has shape {tuple(tensor.shape)}, but the "
+                f"config implies {shape}."
+            )
+        return tensor
+
+    def affine(self, name: str, outputs: int, *inputs: int) -> tuple["Tensor", "Tensor"]:
+        """A layer's weight and bias."""
+        return self.read(f"{name}.weight", outputs, *inputs), self.read(f"{name}.bias", outputs)

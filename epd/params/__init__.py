@@ -1,1 +1,0 @@
-"""The plain data that describes a request and travels between stages."""

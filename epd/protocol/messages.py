@@ -1,0 +1,234 @@
+"""What a router and a worker say to each other. Commands arrive in the order they were sent."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from epd.protocol.handles import Handle, Transport, Transports
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.prompt import Box, PartKey, Prompt
+from epd.protocol.sampling import FinishReason, Logprobs, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A request as the language model sees it: token ids and metadata, and no media."""
+
+    prompt: Prompt
+    sampling: Sampling
+    priority: tuple[int, float]  # the client's priority, then the arrival time; lowest goes first
+    choices: tuple[int, ...] = (0,)
+    generated: tuple[int, ...] = ()  # by earlier attempts at a single choice; they replay as output
+    pinned: bool = False  # it could not resume, so it must not be preempted
+
+
+@dataclass(frozen=True, slots=True)
+class Consumer:
+    """Who will pull what a command makes."""
+
+    transports: Transports
+    unhurried: bool = False  # it may take minutes, so its leases must not fill a pool
+
+
+@dataclass(frozen=True, slots=True)
+class Encode:
+    """Answered by `NeedPixels` for each item that is not cached, and by `Encoded`s."""
+
+    request_id: str
+    parts: Mapping[PartKey, int]  # this encoder's share of the request's, and their token counts
+    consumer: Consumer | None  # None if this worker will prefill the request itself
+
+
+@dataclass(frozen=True, slots=True)
+class PartLayout:
+    index: int  # in its item
+    shape: tuple[int, int, int, int]
+    keep: Box | None
+
+
+@dataclass(frozen=True, slots=True)
+class SupplyPixels:
+    """`handle` holds the parts' uint8 pixels, one part after another."""
+
+    request_id: str
+    mm_hash: str
+    parts: tuple[PartLayout, ...]
+    handle: Handle
+    agents: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What embeddings must have in common with the model that takes them."""
+
+    width: int
+    dtype: str
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """Parts that have become ready: an encoder's event, which goes on to prefill as a command.
+
+    The first comes when the encoder turns to the request, and may have no parts.
+    """
+
+    request_id: str
+    parts: Mapping[PartKey, Handle]
+    last: bool
+    origin: Origin
+    agents: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Take blocks for the KV that prefill is about to make. Answered by `Reserved`."""
+
+    request_id: str
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """`params.request_type` says who answers: prefill by `Prefilled`, decode by `Token`s."""
+
+    request_id: str
+    job: Job
+    params: DisaggregatedParams
+    consumer: Consumer | None = None  # of the KV of a `context_only`
+    coming: frozenset[str] = frozenset()  # items whose parts will follow as `Encoded`
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End one choice, and let the others go on."""
+
+    request_id: str
+    choice: int
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Stop the request's work, and free all that it holds."""
+
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    """These requests are alive. One that a worker does not hear of again in time expires."""
+
+    request_ids: tuple[str, ...]
+    seconds: float | None = None  # by default, a lease's time
+
+
+@dataclass(frozen=True, slots=True)
+class Decline:
+    """Tell the owners of these handles, whoever they are, that no pull is to come."""
+
+    params: DisaggregatedParams
+
+
+Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # these may take memory
+Command = Order | Stop | Release | Renew | Decline
+
+
+@dataclass(frozen=True, slots=True)
+class NeedPixels:
+    request_id: str
+    mm_hash: str
+    parts: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    request_id: str
+    choice: int
+    token: int
+    finish: FinishReason | None
+    logprobs: Logprobs | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    request_id: str
+    tokens: tuple[Token, ...]  # one a choice
+    cached_tokens: int  # how much of the prompt the prefix cache had
+    handover: DisaggregatedParams | None  # of a `context_only`
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The worker has released the request."""
+
+    request_id: str
+    error: BaseException
+
+
+SpanName = Literal[
+    "preprocess", "encode", "prefill", "decode", "pull_pixels", "pull_embeddings", "pull_kv"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """A span of the request's trace, in seconds since the epoch by its worker's clock."""
+
+    request_id: str
+    name: SpanName
+    start: float
+    end: float
+    transport: str | None = None
+    nbytes: int | None = None
+
+
+Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | Timed
+Emit = Callable[[Event], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What a worker holds now."""
+
+    running: int = 0
+    kv_blocks_held: int = 0
+    leases: int = 0
+    encoder_cache_bytes: int = 0
+    encoder_cache_bytes_held: int = 0
+
+
+@dataclass(slots=True)
+class StageCounts:
+    batches: int = 0
+    batched: int = 0  # parts or sequences, over all batches
+    started: int = 0  # requests
+    queue_seconds: float = 0.0
+    cache_queries: int = 0  # parts for encode, and tokens for the others
+    cache_hits: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """What a worker has done since it started, and how full it is."""
+
+    stages: Mapping[str, StageCounts]
+    pulled_bytes: Mapping[Transport, int]
+    pull_seconds: Mapping[Transport, float]
+    fallbacks: Mapping[Transport, int]
+    kv_usage: float | None
+    taken_at: float = field(default_factory=time.time)  # by the worker's clock
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a worker turned out to have, once loaded."""
+
+    kv_tokens: int | None  # None without a KV pool
+    kernels: str
+    transports: Transports

@@ -1,0 +1,226 @@
+"""One attempt at a request: through encode, prefill and decode."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from epd.errors import MissingItem, WorkerError
+from epd.frontend.answer import Answer, Delta
+from epd.frontend.planner import Plan
+from epd.frontend.query import Query
+from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.messages import (
+    Consumer,
+    Decline,
+    Event,
+    Generate,
+    Job,
+    Prefilled,
+    Reserve,
+    Stop,
+    Token,
+)
+from epd.protocol.prompt import MediaItem, parts_of
+from epd.router.affinity import DECODE_WORK, Parts, Prefix, deal, encode_work
+from epd.router.encoding import Encoding
+from epd.router.fleet import Fleet
+from epd.router.members import AttemptChannel, Member
+from epd.router.traces import Trace
+
+_RESERVATION_SECONDS = 1.0  # how long prefill may hold KV for which decode has not made room
+
+AnEvent = TypeVar("AnEvent", bound=Event)
+
+
+@dataclass(slots=True)
+class Request:
+    id: str
+    query: Query
+    plan: Plan
+    arrival: float
+    trace: Trace
+    cached_tokens: int | None = None  # what its first prefill found
+    interrupted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """All take memory in the order E, D, P, so no two requests can wait for each other."""
+
+    request: Request
+    attempt: AttemptChannel
+    fleet: Fleet
+    encoding: Encoding
+    handle_seconds: float
+
+    async def encode_only(self) -> DisaggregatedParams:
+        params, items = self.request.plan.params, self.request.plan.prompt.items
+        if not items:
+            return params
+        shares = await self._choose_encoders(items)
+        await self.encoding.run(shares, _external_consumer(next(iter(shares))))
+        for encoder in shares:
+            self.attempt.hand_over(encoder, self.handle_seconds)
+        return self.encoding.add_to(params, items)
+
+    def run(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
+        return {
+            "context_only": self._prefill_only,
+            "generation_only": self._decode_only,
+            "context_and_generation": self._whole,
+        }[self.request.plan.params.request_type](job, answers)
+
+    async def _prefill_only(
+        self, job: Job, answers: Sequence[Answer]
+    ) -> AsyncGenerator[Delta, None]:
+        """KV is handed over also for a `max_tokens` of 1, since the next stage's may be larger."""
+        prefiller = await self._embeddings()
+        longer = replace(job.sampling, max_tokens=max(job.sampling.max_tokens, 2))
+        longer_job = replace(job, sampling=longer)
+        prefilled = await self._prefill(prefiller, longer_job, _external_consumer(prefiller))
+        self.attempt.hand_over(prefiller, self.handle_seconds)
+        for token in prefilled.tokens:
+            finish = job.sampling.finish(token.token, 1)
+            yield self._delta(answers, replace(token, finish=finish), prefilled.handover)
+
+    async def _decode_only(
+        self, job: Job, answers: Sequence[Answer]
+    ) -> AsyncGenerator[Delta, None]:
+        """The first tokens wait for the second, so that a wrong hand-over raises before any."""
+        params, decoder = self.request.plan.params, await self._choose_decoder(job)
+        logprobs = params.first_gen_log_probs if job.sampling.logprobs is not None else ()
+        firsts = [
+            Token("", i, token, job.sampling.finish(token, 1), logprobs[i] if logprobs else None)
+            for i, token in enumerate(params.first_gen_tokens)
+        ]
+        deltas = [self._delta(answers, token) for token in firsts]
+        if self._hand_to(decoder, job, params, answers):
+            deltas.append(await self._next(decoder, answers))
+        else:
+            decoder.worker.send(Decline(params))
+        for delta in deltas:
+            yield delta
+        while _going(job, answers):
+            yield await self._next(decoder, answers)
+
+    async def _whole(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
+        attempt = self.attempt
+        prefiller = await self._embeddings()
+        decoder = await self._reserve(job, prefiller)
+        consumer = None if decoder is prefiller else Consumer(decoder.transports)
+        prefilled = await self._prefill(prefiller, job, consumer)
+        attempt.keep_only(prefiller, decoder)
+        attempt.join(decoder, DECODE_WORK * len(job.choices))
+        deltas = [self._delta(answers, token) for token in prefilled.tokens]
+        if prefilled.handover:
+            self._hand_to(decoder, job, prefilled.handover, answers)
+        else:
+            for token in prefilled.tokens:
+                self._stop_if_finished(decoder, token, answers)
+        for delta in deltas:
+            yield delta
+        if _going(job, answers):
+            if consumer:
+                await attempt.reservation(_RESERVATION_SECONDS)
+            delta = await self._next(decoder, answers)
+            attempt.keep_only(decoder)
+            yield delta
+        while _going(job, answers):
+            yield await self._next(decoder, answers)
+
+    async def _embeddings(self) -> Member:
+        """Choose the prefill worker, and set encoders to the items that it will lack."""
+        plan, prefix = self.request.plan, Prefix(self.request.plan.prompt)
+        prefiller = await self.fleet.choose(self.attempt, "P", prefix.work)
+        prefiller.remember(prefix.keys)
+        missing = [item for item in plan.prompt.items if item.mm_hash not in plan.params.ec_items]
+        if missing and "E" in prefiller.role:
+            await self.encoding.run({prefiller: parts_of(missing)}, None)
+            return prefiller
+        if self.attempt.movable and not self.request.interrupted:  # or a wrong hint would recur
+            missing = [item for item in missing if not prefiller.may_have(item.mm_hash)]
+        if missing and "E" in self.fleet.stages:  # otherwise prefill names an item that it lacks
+            shares = await self._choose_encoders(missing)
+            await self.encoding.begin(shares, Consumer(prefiller.transports))
+        return prefiller
+
+    async def _choose_encoders(self, items: Sequence[MediaItem]) -> dict[Member, Parts]:
+        shares = deal(parts_of(items), await self.fleet.candidates(self.attempt, "E"))
+        for encoder, parts in shares.items():
+            self.fleet.enlist(self.attempt, encoder, encode_work(parts, encoder))
+        return shares
+
+    async def _choose_decoder(self, job: Job) -> Member:
+        return await self.fleet.choose(self.attempt, "D", lambda _: DECODE_WORK * len(job.choices))
+
+    async def _reserve(self, job: Job, prefiller: Member) -> Member:
+        """Find the decoder first, so that prefill never fills with KV that no one can take."""
+        if "D" in prefiller.role or len(job.generated) + 1 == job.sampling.max_tokens:
+            return prefiller
+        decoder = await self._choose_decoder(job)
+        self.attempt.send(decoder, Reserve(self.attempt.id, job))
+        # One that has nothing else will say yes, so prefill need not wait a round trip to hear it.
+        if len(decoder.work) > 1 or self.request.interrupted or job.pinned:
+            await self.attempt.reservation(None)
+        return decoder
+
+    async def _prefill(self, prefiller: Member, job: Job, consumer: Consumer | None) -> Prefilled:
+        params = self.request.plan.params
+        if consumer:
+            params = replace(params, request_type="context_only")
+        command = Generate(self.attempt.id, job, params, consumer, self.encoding.hashes)
+        self.attempt.send(prefiller, command)
+        self.encoding.forward_to(prefiller)
+        try:
+            prefilled = _expect(await self.attempt.receive(), Prefilled)
+        except MissingItem:
+            prefiller.forget(job.prompt.hashes)
+            raise
+        prefiller.remember(job.prompt.hashes)
+        if self.request.cached_tokens is None:
+            self.request.cached_tokens = prefilled.cached_tokens
+        if (given := self.request.query.params) and given.ec_items:
+            prefiller.worker.send(Decline(given))  # or those that a cache spared would stay held
+        return prefilled
+
+    def _hand_to(
+        self, decoder: Member, job: Job, params: DisaggregatedParams, answers: Sequence[Answer]
+    ) -> bool:
+        """Have decode go on with the unfinished choices. Returns whether there are any."""
+        if going := _going(job, answers):
+            params = replace(params, first_gen_tokens=tuple(answers[i].tokens[-1] for i in going))
+            self.attempt.send(
+                decoder, Generate(self.attempt.id, replace(job, choices=going), params)
+            )
+        return bool(going)
+
+    async def _next(self, decoder: Member, answers: Sequence[Answer]) -> Delta:
+        while answers[(token := _expect(await self.attempt.receive(), Token)).choice].finished:
+            pass  # it was on its way when its choice met a stop string
+        delta = self._delta(answers, token)
+        self._stop_if_finished(decoder, token, answers)
+        return delta
+
+    def _stop_if_finished(self, decoder: Member, token: Token, answers: Sequence[Answer]) -> None:
+        if answers[token.choice].finished and not token.finish:
+            self.attempt.send(decoder, Stop(self.attempt.id, token.choice))
+
+    def _delta(
+        self, answers: Sequence[Answer], token: Token, handover: DisaggregatedParams | None = None
+    ) -> Delta:
+        return answers[token.choice].take(token, self.request.cached_tokens or 0, handover)
+
+
+def _going(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
+    return tuple(choice for choice in job.choices if not answers[choice].finished)
+
+
+def _external_consumer(producer: Member) -> Consumer:
+    """A program's next stage may run anywhere that NIXL reaches, and at any time."""
+    return Consumer(replace(producer.transports, shm_domain=None), unhurried=True)
+
+
+def _expect(event: object, kind: type[AnEvent]) -> AnEvent:
+    if not isinstance(event, kind):
+        raise WorkerError(f"A worker sent {type(event).__name__} in place of {kind.__name__}.")
+    return event

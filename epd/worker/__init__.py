@@ -1,0 +1,1 @@
+"""One worker process: its start-up, its memory budget and its loop."""

@@ -1,0 +1,172 @@
+"""Load what a role needs onto a device."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from epd.config import Config
+from epd.engine.cache.blocks import BlockPool
+from epd.engine.cuda_graphs import Graphs, buckets
+from epd.engine.engine import Engine
+from epd.engine.runner import Runner, StepInput
+from epd.engine.sampling.grammar import Vocabulary
+from epd.engine.scheduler import Scheduler
+from epd.engine.sequence import blocks_for
+from epd.kernels.batch import SequenceSlice
+from epd.kernels.device import finish
+from epd.kernels.select import decoder_kernels, tower_kernels
+from epd.models.decoder import Decoder
+from epd.models.family import Family
+from epd.protocol.handover import KvLayout
+from epd.protocol.messages import Capacity
+from epd.protocol.prompt import BLOCK_SIZE
+from epd.stages.encoder_cache import EncoderCache
+from epd.stages.kv_exchange import KvExchange
+from epd.stages.pixel_inbox import PixelInbox
+from epd.transfer.peer import PeerRegion
+from epd.transfer.region import LocalRegion, Place
+from epd.transfer.ring import Ring
+from epd.transfer.tensors import region_of
+from epd.transfer.transfers import Transfers
+from epd.worker.budget import room_for_kv
+from epd.worker.follower import Follower
+from epd.worker.pipeline import Language, Pipeline, Vision
+from epd.worker.profiling import largest_batch, largest_step
+from epd.worker.rank_context import RankContext
+from epd.worker.sizing import (
+    SHARE_TAKEN,
+    SHARE_TOO_SMALL,
+    MemoryReserve,
+    cache_bytes,
+    fitting,
+    kv_blocks,
+    memory_of,
+)
+
+
+@fitting(SHARE_TOO_SMALL)
+def assemble(family: Family, config: Config, context: RankContext) -> tuple[Pipeline, Capacity]:
+    """For rank 0. An encoder loads only the vision tower, and the other stages only the decoder."""
+    transfers = _open_transfers(config, context)
+    vision = cache = language = kv_tokens = None
+    kernel_names, reserve = [], MemoryReserve()
+    if "E" in context.role:
+        kernels = tower_kernels(context.device, context.dtype, config.quantization == "int8")
+        vision = Vision(
+            family.load_tower(family.weights(), kernels),
+            kernels,
+            PixelInbox(Ring(config.pixel_ring_bytes), transfers),
+            max_batch_tokens=64 if context.on_cpu else 2048,  # a CPU gains nothing from more
+        )
+        kernel_names.append(kernels.name)
+        batch = family, config.mm_processor_kwargs, vision.tower, vision.max_batch_tokens
+        reserve = MemoryReserve(work=(partial(largest_batch, *batch, context.device),))
+    if context.role != "D":
+        width, model = family.decoder.embedding_width, family.checkpoint.identity
+        cache = EncoderCache(
+            cache_bytes(family, config, context), width, context.dtype, context.device, model
+        )
+        transfers.register(cache.region)
+        reserve = replace(reserve, cache=cache)
+    if context.role == "E":
+        room_for_kv(
+            config, context.role, memory_of(config, context, reserve)
+        )  # it has none, but must fit
+    else:
+        language = _language(family, config, context, transfers, reserve)
+        kv_tokens = language.engine.scheduler.pool.size * BLOCK_SIZE
+        kernel_names.append(language.engine.runner.decoder.kernels.name)
+    pipeline = Pipeline(
+        context.role,
+        transfers,
+        config.lease_seconds,
+        time.monotonic,
+        vision=vision,
+        cache=cache,
+        language=language,
+    )
+    return pipeline, Capacity(
+        kv_tokens, " and ".join(dict.fromkeys(kernel_names)), transfers.transports
+    )
+
+
+@fitting(SHARE_TOO_SMALL)
+def assemble_follower(family: Family, config: Config, context: RankContext) -> Follower:
+    """For every other rank, while rank 0 runs `assemble`."""
+    transfers = _open_transfers(config, context)
+    runner, region, _ = _load_shard(family, config, context, transfers, MemoryReserve())
+    return Follower(runner, region, transfers)
+
+
+def _open_transfers(config: Config, context: RankContext) -> Transfers:
+    enter = (
+        partial(torch.cuda.set_device, context.device) if context.device.type == "cuda" else None
+    )
+    transfers = Transfers(
+        context.id, config.transport, config.lease_seconds, time.monotonic, enter_gpu=enter
+    )
+    if transfers.transports.nixl:  # enough to take a fast link about as long as a poll
+        nbytes = (8 if context.on_cpu else 64) << 20
+        transfers.measure_links(
+            region_of(torch.empty(1, nbytes, dtype=torch.uint8, device=context.device))
+        )
+    return transfers
+
+
+def _language(
+    family: Family,
+    config: Config,
+    context: RankContext,
+    transfers: Transfers,
+    reserve: MemoryReserve,
+) -> Language:
+    model, checkpoint = family.decoder, family.checkpoint
+    runner, region, places = _load_shard(family, config, context, transfers, reserve)
+    peers = [PeerRegion(places[rank], context.ranks, rank) for rank in range(1, context.ranks.size)]
+    pool = BlockPool(runner.blocks)
+    scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens(context.on_cpu))
+    vocabulary = Vocabulary(checkpoint, model.vocab_size)
+    table = reserve.cache.table if reserve.cache else None
+    engine = Engine(scheduler, runner, vocabulary, table, runs_ahead=not context.on_cpu)
+    dtype = str(context.dtype).removeprefix("torch.")
+    shape = model.kv_heads, model.layers, BLOCK_SIZE, model.head_dim
+    layout = KvLayout(*shape, dtype, checkpoint.identity)
+    return Language(engine, KvExchange(layout, pool, [region, *peers], transfers), peers)
+
+
+def _load_shard(
+    family: Family,
+    config: Config,
+    context: RankContext,
+    transfers: Transfers,
+    reserve: MemoryReserve,
+) -> tuple[Runner, LocalRegion, list[Place]]:
+    """This rank's share of the decoder and its KV pool, and where every rank's pool lies."""
+    kernels = decoder_kernels(context.device, context.dtype, config.quantization == "int8")
+    ranks = context.ranks
+    decoder = Decoder(family.decoder, family.weights(), kernels, ranks)
+    graphs = _graphs(config, context, decoder)
+    widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # the others reuse its memory
+    step = partial(
+        largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(context.on_cpu)
+    )
+    blocks = kv_blocks(family, config, context, replace(reserve, work=(*reserve.work, step)))
+    with fitting(SHARE_TAKEN):
+        runner = Runner(decoder, min(ranks.all_gather(blocks)), graphs)
+    runner.forward(StepInput([SequenceSlice(0, 1, [0])], [0], [], [0]), None)  # pages its code in
+    finish(context.device)
+    transfers.register(region := region_of(runner.kv))
+    if any(ranks.all_gather(region.place.staged)):
+        transfers.stage()
+    gathered = ranks.all_gather((replace(region.place, agent=transfers.name), transfers.agents))
+    transfers.agents = {name: data for _, agents in gathered for name, data in agents.items()}
+    return runner, region, [place for place, _ in gathered]
+
+
+def _graphs(config: Config, context: RankContext, decoder: Decoder) -> Graphs | None:
+    if not (context.gpu and "D" in context.role and context.gpu.can_capture(decoder.kernels)):
+        return None
+    sizes = buckets(min(config.max_num_seqs, config.step_tokens(context.on_cpu)))
+    return Graphs(context.gpu.capture, sizes, blocks_for(decoder.config.context))

@@ -1,0 +1,47 @@
+"""The largest work that a rank can be given. A GPU runs it once, to see what memory it takes."""
+
+from itertools import accumulate
+
+import torch
+
+from epd.engine.cuda_graphs import Graphs
+from epd.engine.runner import Runner, StepInput
+from epd.engine.sampling.sampler import SamplerOutput
+from epd.engine.sampling.scores import Draw
+from epd.engine.sequence import blocks_for
+from epd.kernels.batch import SequenceSlice
+from epd.models.decoder import Decoder
+from epd.models.family import Family, PartPixels, VisionTower
+from epd.models.recipe import Size
+from epd.protocol.media import MediaOptions
+from epd.protocol.sampling import Sampling
+
+_LARGE_IMAGE = Size(4096, 4096)  # no published model takes more pixels
+_COSTLIEST = Draw(Sampling(max_tokens=1, top_p=0.5, top_k=50, logprobs=20))
+
+
+def largest_batch(
+    family: Family, options: MediaOptions, tower: VisionTower, tokens: int, device: torch.device
+) -> None:
+    """The parts of large images, until a batch is full."""
+    plan = family.plan_image(_LARGE_IMAGE, options, low_detail=False)
+    copies = -(-tokens // sum(plan.part_tokens))
+    count = max(sum(total <= tokens for total in accumulate(plan.part_tokens * copies)), 1)
+    tower(
+        [
+            PartPixels(torch.zeros(part.shape, dtype=torch.uint8, device=device), part.keep)
+            for part in (plan.recipe.parts * copies)[:count]
+        ]
+    )
+
+
+def largest_step(decoder: Decoder, graphs: Graphs | None, sequences: int, tokens: int) -> None:
+    """`sequences` share `tokens` rows, and all sample. Every token lies in the one block."""
+    kernels, context = decoder.kernels, decoder.config.context
+    runner, sequences = Runner(decoder, 1, graphs), min(sequences, tokens)
+    prompts = tokens - sequences + 1
+    lengths = [1] * (sequences - 1) + [min(context, n) for n in range(prompts, 0, -context)]
+    slices = [SequenceSlice(0, length, [0] * blocks_for(length)) for length in lengths]
+    step = StepInput(slices, [0] * tokens, range(tokens), range(sequences))
+    embeddings = runner.kv.new_zeros(tokens, decoder.config.embedding_width, dtype=kernels.dtype)
+    SamplerOutput(runner.forward(step, embeddings), [_COSTLIEST] * sequences).wait()
