@@ -19,7 +19,7 @@ from epd.config import Config
 from epd.models.hub import open_model
 from epd.protocol.messages import Capacity, Command, Counts, Event, Load
 from epd.router.workers import RankInfo
-from epd.transfer.gauge import Gauge, LinkSpeed
+from epd.transfer.bandwidth import BandwidthProbe, LinkSpeed
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,7 @@ class Started:
 class RankActor:
     _worker: "Worker"  # on rank 0
     _rank: "Worker | Follower"
-    _gauge: Gauge | None
+    _probe: BandwidthProbe | None
 
     def __init__(self, worker_id: str, need: Need, index: int) -> None:
         tune_process()
@@ -102,13 +102,13 @@ class RankActor:
         capacity, agents = None, {}
         if group.rank:
             self._rank = follower = assemble_follower(family, config, rank_context)
-            self._gauge = follower.gauge
+            self._probe = follower.probe
         else:
             pipeline, capacity = assemble(family, config, rank_context)
             most = config.role(need.role).num_cpus
             cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
             self._rank = self._worker = Worker(pipeline, cores)
-            agents, self._gauge = pipeline.transfers.agents, pipeline.transfers.gauge
+            agents, self._probe = pipeline.transfers.agents, pipeline.transfers.probe
         keep_freed_memory()
         place = context.get_node_id(), os.getpid(), group.rank, group.size, str(self._device)
         return Started(RankInfo(*place, tuple(self.gpu_ids())), capacity, agents)
@@ -118,7 +118,7 @@ class RankActor:
         self._rank.link(joined, departed)
 
     def links_from(self, peers: Sequence[str], seconds: float) -> list[LinkSpeed]:
-        return self._gauge.links_from(peers, seconds) if self._gauge else []
+        return self._probe.links_from(peers, seconds) if self._probe else []
 
     def submit(self, commands: list[Command]) -> None:
         self._worker.submit(commands)

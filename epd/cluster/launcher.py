@@ -19,7 +19,7 @@ from epd.cluster.reservations import Reservations, cluster_gpus
 from epd.config import Config, Role
 from epd.errors import EpdError, WorkerLost, first_line
 from epd.router.workers import WorkerClient, WorkerInfo
-from epd.transfer.gauge import log_slowest
+from epd.transfer.bandwidth import log_slowest
 
 logger = logging.getLogger(__name__)
 

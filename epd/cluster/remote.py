@@ -11,7 +11,7 @@ from epd.cluster import pipe
 from epd.errors import WorkerLost, first_line
 from epd.protocol.messages import Command, Counts, Event, Load
 from epd.router.workers import WorkerInfo
-from epd.transfer.gauge import LinkSpeed
+from epd.transfer.bandwidth import LinkSpeed
 
 
 class RemoteWorker:

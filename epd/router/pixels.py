@@ -13,18 +13,18 @@ from epd.media.items import Item, Items, pixel_bytes
 from epd.protocol.handles import Transports
 from epd.protocol.messages import NeedPixels, PartLayout, SupplyPixels
 from epd.protocol.prompt import Modality
-from epd.transfer.pump import Pump
-from epd.transfer.ring import Ring
+from epd.transfer.buffer_pool import BufferPool
+from epd.transfer.progress import ProgressThread
 from epd.transfer.transfers import Transfers
 
 
 class PixelSource:
     def __init__(self, items: Items, config: Config) -> None:
         transfers = Transfers("gateway", config.transport, config.lease_seconds, time.monotonic)
-        self._ring = Ring(config.pixel_ring_bytes)
-        transfers.register(self._ring.region)
+        self._pool = BufferPool(config.pixel_ring_bytes)
+        transfers.register(self._pool.region)
         self.agents: Mapping[str, bytes] = transfers.agents
-        self.pump = Pump(transfers)
+        self.progress = ProgressThread(transfers)
         self._items = items
         # A pool each: a clip holds its thread for long, and no photograph should wait for that.
         count = min(os.cpu_count() or 1, 8)
@@ -33,10 +33,10 @@ class PixelSource:
     def close(self) -> None:
         for threads in self._threads.values():
             threads.shutdown(cancel_futures=True)
-        self.pump.close()
+        self.progress.close()
 
     def release(self, holder: str) -> None:
-        with self.pump.transfers() as transfers:
+        with self.progress.transfers() as transfers:
             transfers.release(holder)
 
     def render(
@@ -51,8 +51,8 @@ class PixelSource:
         deadlines.append(deadline := self._items.deadline())
         parts = [item.plan.recipe.parts[index] for index in need.parts]
         nbytes = pixel_bytes(parts)
-        with self.pump.transfers() as transfers:
-            buffer = transfers.exports.buffer(nbytes, need.request_id, transports, self._ring)
+        with self.progress.transfers() as transfers:
+            buffer = transfers.exports.buffer(nbytes, need.request_id, transports, self._pool)
         self._items.render(item, parts, buffer.data, deadline)
         layouts = tuple(
             PartLayout(i, p.shape, p.keep) for i, p in zip(need.parts, parts, strict=True)

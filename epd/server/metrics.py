@@ -119,7 +119,7 @@ class Metrics(Collector):
                 for stage, counted in counts.stages.items()
             ]
             yield self._counter(*about, ["worker", "stage"], values)
-        with self._router.pixels.pump.transfers() as transfers:
+        with self._router.pixels.progress.transfers() as transfers:
             gateway = Counts({}, {}, {}, dict(transfers.exports.fallbacks), None)
         for field, about in _BY_TRANSPORT.items():
             values = [

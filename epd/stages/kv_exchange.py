@@ -70,7 +70,7 @@ class KvExchange:
         reads = []
         for rank, region in enumerate(self._regions):
             heads = kv_heads_of(self._layout.kv_heads, rank, len(self._regions))
-            wanted = _where(kv, first, heads, region.place.block_bytes // len(heads))
+            wanted = _where(kv, first, heads, region.descriptor.block_bytes // len(heads))
             reads.append(Read(kv.regions["kv"], region, region.extents(blocks), wanted))
         self._pool.hold(blocks)
         return self._transfers.pulls.pull(reads, agents, lambda _: self._pool.release(blocks))

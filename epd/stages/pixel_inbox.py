@@ -9,9 +9,9 @@ import numpy as np
 
 from epd.protocol.handles import Extent
 from epd.protocol.messages import PartLayout, SupplyPixels
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.region import Bytes, HostRegion
-from epd.transfer.ring import Ring
 from epd.transfer.transfers import Transfers
 
 
@@ -35,11 +35,11 @@ class Delivery:
 
 
 class PixelInbox:
-    def __init__(self, ring: Ring, transfers: Transfers) -> None:
-        self._ring = ring
+    def __init__(self, pool: BufferPool, transfers: Transfers) -> None:
+        self._pool = pool
         self._transfers = transfers
         self._deliveries: list[Delivery] = []  # that have not been collected, oldest first
-        transfers.register(ring.region)
+        transfers.register(pool.region)
 
     def expect(self, command: SupplyPixels) -> None:
         self._deliveries.append(Delivery(command))
@@ -62,14 +62,14 @@ class PixelInbox:
     def release(self, delivery: Delivery) -> None:
         delivery.holders -= 1
         if not delivery.holders and delivery.slot:
-            self._ring.give_back(delivery.slot)
+            self._pool.free(delivery.slot)
 
     def _start(self, delivery: Delivery) -> bool:
-        command, region = delivery.command, self._ring.region
+        command, region = delivery.command, self._pool.region
         nbytes = sum(math.prod(part.shape) for part in command.parts)
-        if nbytes > self._ring.nbytes:  # nor did it fit the sender's ring, so NIXL is not involved
+        if nbytes > self._pool.nbytes:  # nor did it fit the sender's ring, so NIXL is not involved
             region, start = HostRegion(np.empty(nbytes, np.uint8)), 0
-        elif slot := self._ring.take(nbytes):
+        elif slot := self._pool.allocate(nbytes):
             delivery.slot, start = slot, slot[0]
         else:
             return False

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from epd.protocol.handles import Extent, Handle, InlineHandle, ShmHandle, Transport, Transports
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.extents import total
 from epd.transfer.leases import LeaseTable
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.region import Bytes, Region
-from epd.transfer.ring import Ring
 from epd.transfer.shm import Segment, SharedMemory
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Exports:
     ) -> None:
         """`forced` sends small tensors the same way as large ones."""
         self.fallbacks: Counter[Transport] = Counter()  # by the transport that failed
-        self.outbox: Ring | None = None  # for the bytes of staged regions
+        self.outbox: BufferPool | None = None  # for the bytes of staged regions
         self._leases = leases
         self._agent = agent
         self._shm = shm
@@ -63,10 +63,12 @@ class Exports:
         """
         nbytes = sum(payload.nbytes for payload in payloads)
         if agent := self._nixl_for(nbytes, transports):
-            if (ring := self.outbox) and any(r.place.staged for p in payloads for r, _ in p.runs):
+            if (pool := self.outbox) and any(
+                r.descriptor.staged for p in payloads for r, _ in p.runs
+            ):
                 # A lease each, since the first pull to finish would end one that they shared.
                 return [
-                    _fill(self.buffer(p.nbytes, holder, transports, ring), [p])[0] for p in payloads
+                    _fill(self.buffer(p.nbytes, holder, transports, pool), [p])[0] for p in payloads
                 ]
             if self._leases.room >= len(payloads):
                 grant = partial(self._leases.grant, holder)
@@ -74,14 +76,14 @@ class Exports:
             self._fall_back("nixl", "its table of leases is full")
         return _fill(self._copy_buffer(nbytes, holder, transports), payloads)
 
-    def buffer(self, nbytes: int, holder: str, transports: Transports, ring: Ring) -> Buffer:
+    def buffer(self, nbytes: int, holder: str, transports: Transports, pool: BufferPool) -> Buffer:
         """Memory for bytes that are yet to be made, so that they need no copy."""
         if agent := self._nixl_for(nbytes, transports):
-            if self._leases.room and (slot := ring.take(nbytes)):
-                lease, start = self._leases.grant(holder, partial(ring.give_back, slot)), slot[0]
+            if self._leases.room and (slot := pool.allocate(nbytes)):
+                lease, start = self._leases.grant(holder, partial(pool.free, slot)), slot[0]
                 return Buffer(
-                    ring.region.data[start : start + nbytes],
-                    lambda at, length: agent.handle([(ring.region, [(start + at, length)])], lease),
+                    pool.region.data[start : start + nbytes],
+                    lambda at, length: agent.handle([(pool.region, [(start + at, length)])], lease),
                 )
             self._fall_back("nixl", "its ring of host memory is full")
         return self._copy_buffer(nbytes, holder, transports)

@@ -15,7 +15,7 @@ from epd.errors import LeaseExpired, TransferFailed
 from epd.protocol.handles import Extent, Memory, NixlHandle
 from epd.transfer.extents import locate, pair
 from epd.transfer.leases import Lease, LeaseTable
-from epd.transfer.region import Place, Region
+from epd.transfer.region import MemoryDescriptor, Region
 
 _KEY_BYTES = 8
 _SCRATCH = struct.Struct("<QQ?B")  # address, length, whether on a GPU, and which; before NIXL's own
@@ -51,24 +51,26 @@ class NixlAgent:
         )
         self._agent = nixl.nixl_agent(self.name, config)
         self._leases = leases
-        self._peers: dict[str, Place] = {}  # with their scratch memory
-        self.scratch = Place(0, 0, 1)  # registered memory that peers may read at any time
+        self._peers: dict[str, MemoryDescriptor] = {}  # with their scratch memory
+        self.scratch = MemoryDescriptor(
+            0, 0, 1
+        )  # registered memory that peers may read at any time
         self._landing = np.zeros(len(leases.keys), np.int64)  # where peers' keys are read to
         self._free_landings = list(range(len(self._landing)))
         self._registered: dict[Memory, list[tuple[int, int, int, str]]] = {"DRAM": [], "VRAM": []}
         for table in (leases.keys, self._landing):
-            self.register(Place(table.ctypes.data, table.nbytes, 1))
+            self.register(MemoryDescriptor(table.ctypes.data, table.nbytes, 1))
 
-    def register(self, place: Place) -> None:
+    def register(self, descriptor: MemoryDescriptor) -> None:
         """Do this before `metadata`: a peer can read only what that lists."""
-        memory = (place.address, place.nbytes, place.device_index, "")
-        self._agent.register_memory([memory], place.memory)
-        self._registered[place.memory].append(memory)
+        memory = (descriptor.address, descriptor.nbytes, descriptor.device_index, "")
+        self._agent.register_memory([memory], descriptor.memory)
+        self._registered[descriptor.memory].append(memory)
 
     def metadata(self) -> bytes:
-        agent, place = self._agent, self.scratch
-        on_gpu = place.memory == "VRAM"
-        head = _SCRATCH.pack(place.address, place.nbytes, on_gpu, place.device_index)
+        agent, descriptor = self._agent, self.scratch
+        on_gpu = descriptor.memory == "VRAM"
+        head = _SCRATCH.pack(descriptor.address, descriptor.nbytes, on_gpu, descriptor.device_index)
         if self._registered["VRAM"]:
             return head + bytes(agent.get_agent_metadata())
         # A refused registration leaves an empty list in the whole, and then no peer can load it.
@@ -84,13 +86,15 @@ class NixlAgent:
             self._agent.make_connection(name)
         except Exception as error:  # NIXL's errors share no base of their own
             raise TransferFailed(f"Could not connect to {name}: {error}") from error
-        self._peers[name] = Place(address, nbytes, 1, "VRAM" if on_gpu else "DRAM", index)
+        self._peers[name] = MemoryDescriptor(
+            address, nbytes, 1, "VRAM" if on_gpu else "DRAM", index
+        )
 
-    def scratch_of(self, peer: str) -> Place | None:
-        place = self._peers.get(peer)
-        return place if place and place.nbytes else None
+    def scratch_of(self, peer: str) -> MemoryDescriptor | None:
+        descriptor = self._peers.get(peer)
+        return descriptor if descriptor and descriptor.nbytes else None
 
-    def read_scratch(self, peer: str, target: Place, nbytes: int) -> Iterator[None]:
+    def read_scratch(self, peer: str, target: MemoryDescriptor, nbytes: int) -> Iterator[None]:
         if (source := self.scratch_of(peer)) is None:
             raise TransferFailed(f"{peer} is no longer connected.")
         sides = [([(p.address, nbytes, p.device_index)], p.memory) for p in (target, source)]
@@ -112,7 +116,11 @@ class NixlAgent:
         return [int.from_bytes(message, "little") for batch in messages for message in batch]
 
     def read(
-        self, handle: NixlHandle, wanted: list[Extent], place: Place, targets: list[Extent]
+        self,
+        handle: NixlHandle,
+        wanted: list[Extent],
+        descriptor: MemoryDescriptor,
+        targets: list[Extent],
     ) -> Iterator[None]:
         """Read `wanted` of the payload into `targets`. Yields while it must wait."""
         payload = [extent for piece in handle.pieces for extent in piece.extents]
@@ -122,9 +130,9 @@ class NixlAgent:
             copies[pieces[index]].append(copy)
         for number, runs in copies.items():
             piece = handle.pieces[number]
-            local = [(place.address + at, n, place.device_index) for _, at, n in runs]
+            local = [(descriptor.address + at, n, descriptor.device_index) for _, at, n in runs]
             remote = [(at, n, piece.device_index) for at, _, n in runs]
-            yield from self._read(piece.agent, (local, place.memory), (remote, piece.memory))
+            yield from self._read(piece.agent, (local, descriptor.memory), (remote, piece.memory))
 
     def finish(self, handle: NixlHandle) -> Iterator[None]:
         """After every read of the payload: check that it was good, and let the owner go on."""

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from epd.errors import EpdError, WorkerLost
 from epd.layers.ranks import Ranks, Topic
 from epd.protocol.handles import Extent, Handle
-from epd.transfer.region import Bytes, Place, Region
+from epd.transfer.region import Bytes, MemoryDescriptor, Region
 
 
 @dataclass(frozen=True, slots=True)
-class PullOrder:
+class PullCommand:
     number: int
     handle: Handle
     wanted: list[Extent]
@@ -23,32 +23,32 @@ class PullOrder:
 
 
 @dataclass(frozen=True, slots=True)
-class CopyOrder:
+class CopyCommand:
     """Answered by the bytes."""
 
     extents: list[Extent]
 
 
 @dataclass(frozen=True, slots=True)
-class Pulled:
+class PullResult:
     number: int
     error: EpdError | None
 
 
 class PeerRegion(Region):
-    def __init__(self, place: Place, ranks: Ranks, rank: int) -> None:
-        super().__init__(place)
+    def __init__(self, descriptor: MemoryDescriptor, ranks: Ranks, rank: int) -> None:
+        super().__init__(descriptor)
         self.lost: WorkerLost | None = None
         self._ranks = ranks
         self._rank = rank
         self._numbers = itertools.count()
-        self._pulled: dict[int, Pulled] = {}
+        self._pulled: dict[int, PullResult] = {}
         self._copies: queue.SimpleQueue[Bytes | WorkerLost] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name=f"rank-{rank}", daemon=True)
         self._listener.start()
 
     def copy_out(self, extents: list[Extent], target: Bytes) -> None:
-        self._ranks.send(self._rank, Topic.ORDER, CopyOrder(extents))
+        self._ranks.send(self._rank, Topic.ORDER, CopyCommand(extents))
         if isinstance(data := self._copies.get(), WorkerLost):
             raise data
         target[:] = data
@@ -60,7 +60,7 @@ class PeerRegion(Region):
         targets: list[Extent],
         agents: Mapping[str, bytes],
     ) -> Iterator[None]:
-        order = PullOrder(next(self._numbers), handle, wanted, targets, agents)
+        order = PullCommand(next(self._numbers), handle, wanted, targets, agents)
         self._ranks.send(self._rank, Topic.ORDER, order)
         while order.number not in self._pulled:
             yield
@@ -75,7 +75,7 @@ class PeerRegion(Region):
     def _listen(self) -> None:
         try:
             while (report := self._ranks.receive(self._rank, Topic.REPORT)) is not None:
-                if isinstance(report, Pulled):
+                if isinstance(report, PullResult):
                     self._pulled[report.number] = report
                 elif isinstance(report, WorkerLost):
                     self.lost = report

@@ -88,9 +88,9 @@ class Pulls:
 
     def decline(self, handles: Iterable[Handle], agents: Agents) -> None:
         """Tell their owners that these handles will not be pulled, if they are still open."""
-        self.carry([self._finish(handle, agents) for handle in handles])
+        self.detach([self._finish(handle, agents) for handle in handles])
 
-    def carry(self, reads: list[Iterator[None]]) -> None:
+    def detach(self, reads: list[Iterator[None]]) -> None:
         """Advance reads that no one waits for."""
         if reads:
             self.open.append(Pull("inline", 0, self._clock(), lambda _: None, reads, []))
@@ -128,11 +128,13 @@ class Pulls:
             region.copy_in(np.frombuffer(handle.data, np.uint8), wanted, read.targets)
         elif isinstance(handle, ShmHandle):
             region.copy_in(self._shared_memory().read(handle), wanted, read.targets)
-        elif self.staging and region.place.staged:
+        elif self.staging and region.descriptor.staged:
             self._linked(handle, agents)
             yield from self.staging.read(handle, wanted, region, read.targets)
         else:
-            yield from self._linked(handle, agents).read(handle, wanted, region.place, read.targets)
+            yield from self._linked(handle, agents).read(
+                handle, wanted, region.descriptor, read.targets
+            )
 
     def _finish(self, handle: Handle, agents: Agents) -> Iterator[None]:
         if isinstance(handle, ShmHandle):

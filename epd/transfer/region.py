@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class MemoryDescriptor:
     address: int
     nbytes: int
     block_bytes: int
@@ -27,17 +27,19 @@ class Place:
 class Region(ABC):
     """Contiguous memory of equal blocks."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, descriptor: MemoryDescriptor) -> None:
+        self.descriptor = descriptor
 
     def extents(self, blocks: Iterable[int]) -> list[Extent]:
-        size = self.place.block_bytes
+        size = self.descriptor.block_bytes
         return merged((block * size, size) for block in blocks)
 
     def piece(self, extents: Iterable[Extent], own_agent: str) -> Piece:
-        place = self.place
-        addresses = tuple((place.address + start, length) for start, length in extents)
-        return Piece(place.agent or own_agent, place.memory, place.device_index, addresses)
+        descriptor = self.descriptor
+        addresses = tuple((descriptor.address + start, length) for start, length in extents)
+        return Piece(
+            descriptor.agent or own_agent, descriptor.memory, descriptor.device_index, addresses
+        )
 
     @abstractmethod
     def copy_out(self, extents: list[Extent], target: Bytes) -> None: ...
@@ -50,7 +52,7 @@ class LocalRegion(Region):
 
 class HostRegion(LocalRegion):
     def __init__(self, data: Bytes, block_bytes: int = 1) -> None:
-        super().__init__(Place(data.ctypes.data, data.nbytes, block_bytes))
+        super().__init__(MemoryDescriptor(data.ctypes.data, data.nbytes, block_bytes))
         self.data = data
 
     def copy_out(self, extents: list[Extent], target: Bytes) -> None:

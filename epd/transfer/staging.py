@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from epd.protocol.handles import Extent, NixlHandle
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.extents import pair, windows
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.region import LocalRegion
-from epd.transfer.ring import Ring
 
 _OUTBOX_BYTES = 1 << 30
 _WINDOW_BYTES = 16 << 20
@@ -17,24 +17,24 @@ class Staging:
     """Exports that wait for their consumers cannot keep a pull from its window."""
 
     def __init__(self, agent: NixlAgent) -> None:
-        self.outbox = Ring(_OUTBOX_BYTES)
-        self._inbox = Ring(_WINDOWS * _WINDOW_BYTES)
+        self.outbox = BufferPool(_OUTBOX_BYTES)
+        self._inbox = BufferPool(_WINDOWS * _WINDOW_BYTES)
         self._agent = agent
-        for ring in (self.outbox, self._inbox):
-            agent.register(ring.region.place)
+        for pool in (self.outbox, self._inbox):
+            agent.register(pool.region.descriptor)
 
     def read(
         self, handle: NixlHandle, wanted: list[Extent], region: LocalRegion, targets: list[Extent]
     ) -> Iterator[None]:
         """As `NixlAgent.read`, a window at a time."""
-        while (slot := self._inbox.take(_WINDOW_BYTES)) is None:
+        while (slot := self._inbox.allocate(_WINDOW_BYTES)) is None:
             yield
         host = self._inbox.region
         try:
             for copies in windows(pair(wanted, targets), _WINDOW_BYTES):
                 sources = [(start, length) for start, _, _, length in copies]
                 landed = [(slot[0] + at, length) for _, at, _, length in copies]
-                yield from self._agent.read(handle, sources, host.place, landed)
+                yield from self._agent.read(handle, sources, host.descriptor, landed)
                 region.copy_in(host.data, landed, [(to, length) for _, _, to, length in copies])
         finally:
-            self._inbox.give_back(slot)
+            self._inbox.free(slot)

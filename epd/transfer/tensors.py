@@ -6,7 +6,7 @@ from torch import Tensor
 from epd.kernels.device import finish
 from epd.protocol.handles import Extent
 from epd.transfer.extents import pair, total, windows
-from epd.transfer.region import Bytes, HostRegion, LocalRegion, Place
+from epd.transfer.region import Bytes, HostRegion, LocalRegion, MemoryDescriptor
 
 _WINDOW_BYTES = 16 << 20  # of pinned memory, which torch never gives back
 
@@ -28,7 +28,9 @@ class GpuRegion(LocalRegion):
         # The index is this process's own. It is registered with the memory and travels in handles,
         # so a peer that numbers its GPUs otherwise still names the same registration.
         index, block_bytes = blocks.device.index or 0, blocks.nbytes // len(blocks)
-        super().__init__(Place(blocks.data_ptr(), blocks.nbytes, block_bytes, "VRAM", index))
+        super().__init__(
+            MemoryDescriptor(blocks.data_ptr(), blocks.nbytes, block_bytes, "VRAM", index)
+        )
         self._data = _bytes(blocks)
         self._window_bytes = window_bytes
         self._stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None

@@ -12,8 +12,8 @@ import numpy as np
 
 from epd.errors import ConfigError, TransferFailed
 from epd.protocol.handles import Transport, Transports
+from epd.transfer.bandwidth import BandwidthProbe
 from epd.transfer.exports import Exports
-from epd.transfer.gauge import Gauge
 from epd.transfer.leases import LeaseTable
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.pulls import Pulls
@@ -52,7 +52,7 @@ class Transfers:
         self._shm = None if transport == "inline" else SharedMemory(shm_folder or default_folder())
         self._clock = clock
         self._departed: set[str] = set()
-        self.gauge: Gauge | None = None
+        self.probe: BandwidthProbe | None = None
         self._connecting_until = self._next_sweep = 0.0
         self.exports = Exports(self.leases, agent, self._shm, forced=transport != "auto")
         self.pulls = Pulls(agent, self._shm, timeout, clock)
@@ -73,9 +73,9 @@ class Transfers:
         if not self._agent:
             return
         try:
-            self._agent.register(region.place)
+            self._agent.register(region.descriptor)
         except Exception as error:  # NIXL's errors share no base of their own
-            if region.place.memory == "DRAM":
+            if region.descriptor.memory == "DRAM":
                 raise
             if not self.pulls.staging:
                 logger.warning(
@@ -83,7 +83,7 @@ class Transfers:
                     "memory. UCX_LOG_LEVEL=debug shows whether UCX's CUDA module loads.",
                     error,
                 )
-            region.place = replace(region.place, staged=True)
+            region.descriptor = replace(region.descriptor, staged=True)
             self.stage()
         self._publish(self._agent)
 
@@ -98,10 +98,10 @@ class Transfers:
         """From now on, measure the link from each peer that joins and has called this too."""
         if self._agent:
             self.register(scratch)
-            if scratch.place.staged:
-                self.register(scratch := HostRegion(np.empty(scratch.place.nbytes, np.uint8)))
-            self._agent.scratch = scratch.place
-            self.gauge = Gauge(self._agent, scratch, self._clock)
+            if scratch.descriptor.staged:
+                self.register(scratch := HostRegion(np.empty(scratch.descriptor.nbytes, np.uint8)))
+            self._agent.scratch = scratch.descriptor
+            self.probe = BandwidthProbe(self._agent, scratch, self._clock)
             self._publish(self._agent)
 
     def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
@@ -116,8 +116,8 @@ class Transfers:
             for name, metadata in joined.items():
                 with suppress(TransferFailed):
                     self._agent.connect(name, metadata)
-            if self.gauge:
-                self.pulls.carry([self.gauge.measure(list(joined))])
+            if self.probe:
+                self.pulls.detach([self.probe.measure(list(joined))])
 
     def release(self, holder: str) -> None:
         self.leases.end_all(holder)

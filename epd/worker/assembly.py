@@ -25,9 +25,9 @@ from epd.protocol.prompt import BLOCK_SIZE
 from epd.stages.encoder_cache import EncoderCache
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.pixel_inbox import PixelInbox
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.peer import PeerRegion
-from epd.transfer.region import LocalRegion, Place
-from epd.transfer.ring import Ring
+from epd.transfer.region import LocalRegion, MemoryDescriptor
 from epd.transfer.tensors import region_of
 from epd.transfer.transfers import Transfers
 from epd.worker.budget import room_for_kv
@@ -57,7 +57,7 @@ def assemble(family: Family, config: Config, context: RankContext) -> tuple[Pipe
         vision = Vision(
             family.load_tower(family.weights(), kernels),
             kernels,
-            PixelInbox(Ring(config.pixel_ring_bytes), transfers),
+            PixelInbox(BufferPool(config.pixel_ring_bytes), transfers),
             max_batch_tokens=64 if context.on_cpu else 2048,  # a CPU gains nothing from more
         )
         kernel_names.append(kernels.name)
@@ -123,8 +123,10 @@ def _language(
     reserve: MemoryReserve,
 ) -> Language:
     model, checkpoint = family.decoder, family.checkpoint
-    runner, region, places = _load_shard(family, config, context, transfers, reserve)
-    peers = [PeerRegion(places[rank], context.ranks, rank) for rank in range(1, context.ranks.size)]
+    runner, region, descriptors = _load_shard(family, config, context, transfers, reserve)
+    peers = [
+        PeerRegion(descriptors[rank], context.ranks, rank) for rank in range(1, context.ranks.size)
+    ]
     pool = BlockPool(runner.blocks)
     scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens(context.on_cpu))
     vocabulary = Vocabulary(checkpoint, model.vocab_size)
@@ -142,7 +144,7 @@ def _load_shard(
     context: RankContext,
     transfers: Transfers,
     reserve: MemoryReserve,
-) -> tuple[Runner, LocalRegion, list[Place]]:
+) -> tuple[Runner, LocalRegion, list[MemoryDescriptor]]:
     """This rank's share of the decoder and its KV pool, and where every rank's pool lies."""
     kernels = decoder_kernels(context.device, context.dtype, config.quantization == "int8")
     ranks = context.ranks
@@ -158,11 +160,13 @@ def _load_shard(
     runner.forward(StepInput([SequenceSlice(0, 1, [0])], [0], [], [0]), None)  # pages its code in
     finish(context.device)
     transfers.register(region := region_of(runner.kv))
-    if any(ranks.all_gather(region.place.staged)):
+    if any(ranks.all_gather(region.descriptor.staged)):
         transfers.stage()
-    gathered = ranks.all_gather((replace(region.place, agent=transfers.name), transfers.agents))
+    gathered = ranks.all_gather(
+        (replace(region.descriptor, agent=transfers.name), transfers.agents)
+    )
     transfers.agents = {name: data for _, agents in gathered for name, data in agents.items()}
-    return runner, region, [place for place, _ in gathered]
+    return runner, region, [descriptor for descriptor, _ in gathered]
 
 
 def _graphs(config: Config, context: RankContext, decoder: Decoder) -> Graphs | None:

@@ -11,9 +11,9 @@ from epd.engine.runner import Runner
 from epd.errors import WorkerLost
 from epd.layers.ranks import Topic
 from epd.transfer.extents import total
-from epd.transfer.peer import CopyOrder, Pulled, PullOrder
+from epd.transfer.peer import CopyCommand, PullCommand, PullResult
+from epd.transfer.progress import ProgressThread
 from epd.transfer.pulls import Pull, Read
-from epd.transfer.pump import Pump
 from epd.transfer.region import LocalRegion
 from epd.transfer.transfers import Transfers
 
@@ -24,8 +24,8 @@ class Follower:
     def __init__(self, runner: Runner, region: LocalRegion, transfers: Transfers) -> None:
         self._ranks = runner.decoder.ranks
         self._region = region
-        self.gauge = transfers.gauge
-        self._pump = Pump(transfers)
+        self.probe = transfers.probe
+        self._progress = ProgressThread(transfers)
         self._threads = [
             threading.Thread(target=self._run, args=[loop], daemon=True)
             for loop in (runner.follow, self._take_orders)
@@ -34,14 +34,14 @@ class Follower:
             thread.start()
 
     def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
-        with self._pump.transfers() as transfers:
+        with self._progress.transfers() as transfers:
             transfers.link(joined, departed)
 
     def join(self) -> None:
         """Wait until rank 0 has stopped."""
         for thread in self._threads:
             thread.join()
-        self._pump.close()
+        self._progress.close()
 
     def _run(self, loop: Callable[[], None]) -> None:
         try:
@@ -54,7 +54,7 @@ class Follower:
 
     def _take_orders(self) -> None:
         while order := self._ranks.receive(0, Topic.ORDER):
-            if isinstance(order, CopyOrder):
+            if isinstance(order, CopyCommand):
                 self._region.copy_out(
                     order.extents, data := np.empty(total(order.extents), np.uint8)
                 )
@@ -63,12 +63,12 @@ class Follower:
                 self._pull(order)
         self._report(None)
 
-    def _pull(self, order: PullOrder) -> None:
+    def _pull(self, order: PullCommand) -> None:
         def on_settled(pull: Pull) -> None:
-            self._report(Pulled(order.number, pull.error))
+            self._report(PullResult(order.number, pull.error))
 
         read = Read(order.handle, self._region, order.targets, order.wanted)
-        with self._pump.transfers() as transfers:
+        with self._progress.transfers() as transfers:
             transfers.pulls.pull([read], order.agents, on_settled, finish=False)
 
     def _report(self, report: object) -> None:

@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from epd.transfer.exports import Payload
+from epd.transfer.progress import ProgressThread
 from epd.transfer.pulls import Read
-from epd.transfer.pump import Pump
 from epd.transfer.region import HostRegion
 from epd.transfer.transfers import Transfers
 
@@ -23,13 +23,13 @@ def _side(transport, value):
 
 def _produce(transport, pipe):
     transfers, region = _side(transport, 1)
-    pump, payload = Pump(transfers), Payload([(region, [(0, NBYTES)])], lambda: None)
+    progress, payload = ProgressThread(transfers), Payload([(region, [(0, NBYTES)])], lambda: None)
     while pipe.recv():
-        with pump.transfers():
+        with progress.transfers():
             pipe.send(
                 (*transfers.exports.export([payload], "", transfers.transports), transfers.agents)
             )
-    pump.close()
+    progress.close()
 
 
 def pull_times(transport, rounds):

@@ -244,5 +244,5 @@ def serve_locally(model, topology="1E1P1D", **settings):
         yield endpoint
         if not server.should_exit:
             endpoint.assert_nothing_held()
-            with deployment.router.pixels.pump.transfers() as transfers:
+            with deployment.router.pixels.progress.transfers() as transfers:
                 assert len(transfers.leases) == 0

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from epd.errors import LeaseExpired
 from epd.transfer import staging
+from epd.transfer.bandwidth import LinkSpeed, log_slowest
 from epd.transfer.exports import Payload
 from epd.transfer.extents import pair, windows
-from epd.transfer.gauge import LinkSpeed, log_slowest
 from epd.transfer.pulls import Read
 from epd.transfer.region import HostRegion
 from epd.transfer.tensors import GpuRegion, region_of
@@ -85,7 +85,7 @@ def test_a_staged_handle_expires_with_its_lease(tmp_path):
 def test_one_warning_covers_every_pool(tmp_path, caplog):
     side = Side(tmp_path, True)
     side.transfers.register(second := GpuRegion(torch.empty(2, BLOCK)))
-    assert second.place.staged
+    assert second.descriptor.staged
     assert caplog.text.count("staged through host memory") == 1
 
 
@@ -146,12 +146,12 @@ def test_a_link_is_measured_when_a_peer_joins(tmp_path, on_gpu):
     scratch = torch.ones(1, 1 << 20, dtype=torch.uint8)
     new.transfers.measure_links(GpuRegion(scratch) if on_gpu else region_of(scratch))
     joined = new.transfers.agents | gateway.transfers.agents
-    assert old.transfers.gauge.links_from(joined, 0) == []
+    assert old.transfers.probe.links_from(joined, 0) == []
 
     old.transfers.link(joined, [])
     settle(old, new)
 
-    [link] = old.transfers.gauge.links_from(joined, 0)
+    [link] = old.transfers.probe.links_from(joined, 0)
     assert (link.source, link.target) == ("DRAM", "DRAM")
     assert 0 < link.speed <= 2**40  # by this clock a read takes a tick or more
     assert on_gpu or landed.all()
@@ -168,7 +168,7 @@ def test_a_link_is_measured_when_a_peer_joins(tmp_path, on_gpu):
     ],
 )
 def test_a_slow_link_to_a_gpu_is_a_warning(caplog, speeds, target, level, text):
-    with caplog.at_level("INFO", "epd.transfer.gauge"):
+    with caplog.at_level("INFO", "epd.transfer.bandwidth"):
         log_slowest("P0", "D0", [LinkSpeed(speed, "DRAM", target) for speed in speeds])
     assert [(r.levelname, text in r.getMessage()) for r in caplog.records] == [(level, True)]
 

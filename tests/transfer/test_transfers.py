@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from epd.errors import ConfigError, HandoverError, LeaseExpired, TransferFailed
 from epd.protocol.handles import Transports
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.exports import Payload
 from epd.transfer.extents import locate, pair
 from epd.transfer.pulls import Read
 from epd.transfer.region import HostRegion
-from epd.transfer.ring import Ring
 from epd.transfer.transfers import Transfers
 from tests.support.endpoint import wait_until
 
@@ -95,12 +95,12 @@ def test_without_nixl_shared_memory_is_used_and_named(tmp_path, monkeypatch, cap
 
 def test_a_full_ring_and_then_failing_shared_memory_fall_through_and_are_counted(tmp_path):
     (folder := tmp_path / "shm").mkdir()
-    transfers, ring = Side(folder).transfers, Ring(100_000)
-    transfers.register(ring.region)
+    transfers, pool = Side(folder).transfers, BufferPool(100_000)
+    transfers.register(pool.region)
 
     def transport():
         return (
-            transfers.exports.buffer(60_000, "r", transfers.transports, ring).handle(0, 9).transport
+            transfers.exports.buffer(60_000, "r", transfers.transports, pool).handle(0, 9).transport
         )
 
     assert [transport(), transport()] == ["nixl", "shm"]
@@ -114,12 +114,12 @@ def test_a_full_ring_and_then_failing_shared_memory_fall_through_and_are_counted
 def test_a_full_file_system_is_a_fallback_and_no_sigbus(tmp_path):
     program = f"""
 import pathlib, time
-from epd.transfer.ring import Ring
+from epd.transfer.buffer_pool import BufferPool
 from epd.transfer.transfers import Transfers
 folder = pathlib.Path({str(tmp_path)!r})
 transfers = Transfers("side", "shm", 5, time.monotonic, folder)
 for size in (1 << 19, 1 << 20):
-    buffer = transfers.exports.buffer(size, "r", transfers.transports, Ring(1))
+    buffer = transfers.exports.buffer(size, "r", transfers.transports, BufferPool(1))
     buffer.data[:] = 1
     print(buffer.handle(0, size).transport, len(list(folder.iterdir())))
 """
@@ -233,14 +233,14 @@ def test_copies_match_the_two_sides_byte_for_byte(payload, targets, skip):
 
 @given(st.lists(st.integers(-5, 400), max_size=40))
 def test_a_rings_slots_never_overlap_and_all_come_back(steps):
-    ring, held = Ring(1000), []
+    pool, held = BufferPool(1000), []
     for step in steps:
         if step <= 0 and held:
-            ring.give_back(held.pop(step % len(held)))
-        elif step > 0 and (slot := ring.take(step)):
+            pool.free(held.pop(step % len(held)))
+        elif step > 0 and (slot := pool.allocate(step)):
             held.append(slot)
         taken = addresses(held)
         assert len(taken) == len(set(taken) & set(range(1000)))
     for slot in held:
-        ring.give_back(slot)
-    assert ring.take(1000) == (0, 1000)
+        pool.free(slot)
+    assert pool.allocate(1000) == (0, 1000)

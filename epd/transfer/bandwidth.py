@@ -24,7 +24,7 @@ class LinkSpeed:
     target: Memory
 
 
-class Gauge:
+class BandwidthProbe:
     """Every worker offers scratch memory of its pools' kind, and reads its peers' into that."""
 
     def __init__(self, agent: NixlAgent, scratch: LocalRegion, clock: Callable[[], float]) -> None:
@@ -36,7 +36,7 @@ class Gauge:
     def measure(self, peers: Iterable[str]) -> Iterator[None]:
         """One after another, so that they do not share the wire. Yields while it must wait."""
         for peer in peers:
-            link, times, ours = None, [], self._scratch.place
+            link, times, ours = None, [], self._scratch.descriptor
             with suppress(TransferFailed):  # it has died, which the supervisor reports
                 if theirs := self._agent.scratch_of(peer):
                     nbytes = min(ours.nbytes, theirs.nbytes)

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from epd.transfer.transfers import Transfers
 
 
-class Pump:
+class ProgressThread:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers
         self._changed = threading.Condition()
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="pump", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="progress", daemon=True)
         self._thread.start()
 
     @contextmanager

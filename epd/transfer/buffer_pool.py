@@ -10,7 +10,7 @@ from epd.transfer.region import HostRegion
 _ALIGNMENT = 64
 
 
-class Ring:
+class BufferPool:
     """The lowest gap that fits is taken, so pages that are never needed are never touched."""
 
     def __init__(self, nbytes: int) -> None:
@@ -18,7 +18,7 @@ class Ring:
         self.region = HostRegion(np.empty(nbytes, np.uint8))
         self._taken: list[Extent] = []
 
-    def take(self, nbytes: int) -> Extent | None:
+    def allocate(self, nbytes: int) -> Extent | None:
         start = 0
         for taken, length in self._taken:
             if start + nbytes <= taken:
@@ -29,5 +29,5 @@ class Ring:
         insort(self._taken, slot := (start, nbytes))
         return slot
 
-    def give_back(self, slot: Extent) -> None:
+    def free(self, slot: Extent) -> None:
         self._taken.remove(slot)
