@@ -1,0 +1,21 @@
+"""Count work instead of timing it, so that a test of complexity cannot be flaky."""
+
+import sys
+
+
+def lines_run(call):
+    """How many Python lines `call()` executes on this thread. A loop counts once for each turn."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(earlier)
+    return count
