@@ -52,7 +52,7 @@ def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None
     """Requests take the server's own way, through no socket."""
     import uvloop
 
-    from epd.cluster.deployment import Blueprint, deploy
+    from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.server.app import create_app
     from epd.server.gate import Admission
 
@@ -67,6 +67,6 @@ def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None
             entries = 2 * config.max_num_seqs * max(config.replicas.values())
             await job(Client(connect, shares_files=True), min(entries, config.max_queued_requests))
 
-    with deploy(Blueprint(config)) as deployment:
+    with deploy(DeploymentSpec(config)) as deployment:
         on_started()
         uvloop.run(run())

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from epd.bench.workloads import Kind, Request
+from epd.bench.workloads import Kind, SampleRequest
 from epd.errors import ConfigError, Unavailable
 
 _CONNECT_SECONDS = 15
@@ -61,7 +61,7 @@ class Client:
         self._session = session
         self._opening = f'{{"model": {json.dumps(model)}, '.encode()
 
-    async def send(self, request: Request) -> Result:
+    async def send(self, request: SampleRequest) -> Result:
         """A failure is the result's `error`. Cancelling the call closes the stream."""
         body = io.BytesIO(self._opening + request.body[1:])
         result = Result(request.kind, request.max_tokens, time.perf_counter())

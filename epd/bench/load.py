@@ -10,9 +10,9 @@ from pydantic import Field
 
 from epd.bench.client import Result
 from epd.bench.records import Record
-from epd.bench.workloads import Request
+from epd.bench.workloads import SampleRequest
 
-Send = Callable[[Request], Awaitable[Result]]
+Send = Callable[[SampleRequest], Awaitable[Result]]
 
 
 class Load(Record):
@@ -24,17 +24,21 @@ class Load(Record):
     def __str__(self) -> str:
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency or 1} at once"
 
-    async def drive(self, send: Send, requests: Sequence[Request], seed: int | str) -> list[Result]:
+    async def drive(
+        self, send: Send, requests: Sequence[SampleRequest], seed: int | str
+    ) -> list[Result]:
         if self.rate:
             return await at_rate(send, requests, self.rate, seed)
         return await at_concurrency(send, requests, self.concurrency or 1)
 
 
-async def at_concurrency(send: Send, requests: Sequence[Request], concurrency: int) -> list[Result]:
+async def at_concurrency(
+    send: Send, requests: Sequence[SampleRequest], concurrency: int
+) -> list[Result]:
     """Keep so many open. The results are in the requests' order."""
     room = asyncio.Semaphore(concurrency)
 
-    async def in_turn(request: Request) -> Result:
+    async def in_turn(request: SampleRequest) -> Result:
         async with room:
             return await send(request)
 
@@ -44,13 +48,13 @@ async def at_concurrency(send: Send, requests: Sequence[Request], concurrency: i
 
 
 async def at_rate(
-    send: Send, requests: Sequence[Request], rate: float, seed: int | str
+    send: Send, requests: Sequence[SampleRequest], rate: float, seed: int | str
 ) -> list[Result]:
     """Send each at its time, however many are still open. The results are in their order."""
     clock = asyncio.get_running_loop().time
     times, start = arrivals(len(requests), rate, seed), clock()
 
-    async def on_time(request: Request, at: float) -> Result:
+    async def on_time(request: SampleRequest, at: float) -> Result:
         await asyncio.sleep(start + at - clock())
         return await send(request)
 

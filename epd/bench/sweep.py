@@ -13,7 +13,7 @@ from epd.bench.load import Load
 from epd.bench.records import Record
 from epd.bench.report import Report, Run
 from epd.bench.summary import Limits
-from epd.bench.workloads import Request, Workload, make_requests
+from epd.bench.workloads import SampleRequest, Workload, make_requests
 from epd.errors import Unavailable
 
 _WARM_TOKENS = 8
@@ -49,7 +49,7 @@ class Sweep(Record):
         requests = make_requests(self.workload, count, seed, self.extra_body)
         console, drawn = Console(stderr=True), 0.0
 
-        async def send(request: Request) -> Result:
+        async def send(request: SampleRequest) -> Result:
             nonlocal drawn
             result = await client.send(request)
             if due := (now := time.monotonic()) > drawn + _REDRAW_SECONDS:

@@ -60,7 +60,7 @@ class Workload(Record):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SampleRequest:
     kind: Kind
     max_tokens: int
     body: bytes  # a JSON object that lacks only `model`
@@ -68,7 +68,7 @@ class Request:
 
 def make_requests(
     workload: Workload, count: int, seed: int | str, extra_body: Mapping[str, Any] | None = None
-) -> list[Request]:
+) -> list[SampleRequest]:
     """`extra_body` adds fields to each, or with None removes them."""
     fields = {
         "max_tokens": workload.max_tokens,
@@ -85,7 +85,7 @@ def make_requests(
         kind = _kind(workload, seed, number)
         messages = [{"role": "user", "content": _content(workload, kind, seed, number)}]
         body = json.dumps({"messages": messages, **fields}).encode()
-        requests.append(Request(kind, workload.max_tokens, body))
+        requests.append(SampleRequest(kind, workload.max_tokens, body))
     return requests
 
 

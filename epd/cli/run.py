@@ -41,7 +41,7 @@ def run(
     import asyncio
 
     from epd.cli.signals import stop_on_signals
-    from epd.cluster.deployment import Blueprint, deploy
+    from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.config import Config
     from epd.config_file import load_config
     from epd.frontend.query import Chat, Message, Query
@@ -56,15 +56,15 @@ def run(
     sampling = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     query = Query(Chat([Message("user", (*sources, prompt))]), sampling)
 
-    blueprint = Blueprint(config)
-    asyncio.run(blueprint.planner.plan(query, blueprint.context))  # refused before Ray starts
+    spec = DeploymentSpec(config)
+    asyncio.run(spec.planner.plan(query, spec.context))  # refused before Ray starts
 
     async def answer() -> None:
         async with deployment.running():
             router = deployment.router
             await _print_answer(router.stream(await router.accept("run", query)))
 
-    with deploy(blueprint) as deployment:
+    with deploy(spec) as deployment:
         stop_on_signals()
         asyncio.run(answer())
 

@@ -46,7 +46,7 @@ def serve(
 
     from epd.cli.greeting import greeting
     from epd.cli.signals import stop_on_signals
-    from epd.cluster.deployment import Blueprint, deploy
+    from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.cluster.runtime import own_address
     from epd.config_file import load_config
     from epd.server.app import Server, bind, url_of
@@ -64,7 +64,7 @@ def serve(
     with (
         suppress(KeyboardInterrupt),
         bind(config.host, config.port) as listener,
-        deploy(Blueprint(config)) as deployment,
+        deploy(DeploymentSpec(config)) as deployment,
     ):
         stop_on_signals()
         uvloop.run(run_server())

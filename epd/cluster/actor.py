@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import ray
 
 from epd.cluster import pipe
-from epd.cluster.placement import Need
+from epd.cluster.placement import ResourceDemand
 from epd.cluster.process import keep_freed_memory, show_gpus, tune_process, use_interface
 from epd.config import Config
 from epd.models.hub import open_model
@@ -42,9 +42,9 @@ class RankActor:
     _rank: "Worker | Follower"
     _probe: BandwidthProbe | None
 
-    def __init__(self, worker_id: str, need: Need, index: int) -> None:
+    def __init__(self, worker_id: str, demand: ResourceDemand, index: int) -> None:
         tune_process()
-        self._id, self._need, self._index = worker_id, need, index
+        self._id, self._demand, self._index = worker_id, demand, index
         self._pipe: socket.socket | None = None
 
     @property
@@ -52,7 +52,7 @@ class RankActor:
         import torch
 
         # The actor's own GPU is the first that it sees. A logical one may have no device behind it.
-        on_gpu = self._need.num_gpus > 0 and torch.cuda.is_available()
+        on_gpu = self._demand.num_gpus > 0 and torch.cuda.is_available()
         return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
     def __repr__(self) -> str:  # Ray puts this before the worker's log lines
@@ -81,15 +81,15 @@ class RankActor:
         from epd.worker.rank_context import RankContext
 
         use_interface(config.network_interface)
-        context, need, family = ray.get_runtime_context(), self._need, open_model(config.model)
+        context, demand, family = ray.get_runtime_context(), self._demand, open_model(config.model)
         session = Path(context.get_temp_dir()) / context.get_session_name()
         session.mkdir(parents=True, exist_ok=True)
-        group = Group(session / f"epd-{replica}", self._index, need.ranks, self._device)
+        group = Group(session / f"epd-{replica}", self._index, demand.ranks, self._device)
         gpu = None
         if self._device.type == "cuda":
-            gpu = Gpu(self._device, need.num_gpus, need.ranks)
+            gpu = Gpu(self._device, demand.num_gpus, demand.ranks)
             gpu.confine()
-        elif need.num_gpus:
+        elif demand.num_gpus:
             logger.warning(
                 "%s was given a GPU, but torch %s can use none, so it runs on the CPU. It needs a "
                 "CUDA build of torch, and a driver that is new enough for that.",
@@ -97,7 +97,7 @@ class RankActor:
                 torch.__version__,
             )
         rank_context = RankContext(
-            self._id, need.role, self._device, getattr(torch, dtype), gpu, group
+            self._id, demand.role, self._device, getattr(torch, dtype), gpu, group
         )
         capacity, agents = None, {}
         if group.rank:
@@ -105,7 +105,7 @@ class RankActor:
             self._probe = follower.probe
         else:
             pipeline, capacity = assemble(family, config, rank_context)
-            most = config.role(need.role).num_cpus
+            most = config.role(demand.role).num_cpus
             cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
             self._rank = self._worker = Worker(pipeline, cores)
             agents, self._probe = pipeline.transfers.agents, pipeline.transfers.probe

@@ -19,7 +19,7 @@ from epd.router.router import Router
 logger = logging.getLogger(__name__)
 
 
-class Blueprint:
+class DeploymentSpec:
     """A config and its model. Whatever is wrong with either is found here, before Ray starts."""
 
     def __init__(self, config: Config) -> None:
@@ -53,12 +53,12 @@ class Deployment:
 
 
 @contextmanager
-def deploy(blueprint: Blueprint) -> Iterator[Deployment]:
-    config, planner = blueprint.config, blueprint.planner
+def deploy(spec: DeploymentSpec) -> Iterator[Deployment]:
+    config, planner = spec.config, spec.planner
     logger.info("Starting %s as %s.", config.model, config.topology)
-    with ray_runtime(config.address, config.ray_dashboard) as as_the_workers:
-        with as_the_workers():
+    with ray_runtime(config.address, config.ray_dashboard) as worker_environment:
+        with worker_environment():
             use_interface(config.network_interface)
             pixels = PixelSource(planner.items, config)
         with closing(pixels), closing(RayLauncher(config, pixels.agents)) as launcher:
-            yield Deployment(config, Router(planner, pixels, blueprint.context, config), launcher)
+            yield Deployment(config, Router(planner, pixels, spec.context, config), launcher)

@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from epd.cluster.actor import RankActor, Started
-from epd.cluster.placement import Need, Needs, amounts_of
+from epd.cluster.placement import DemandTable, ResourceDemand, amounts_of
 from epd.cluster.remote import RemoteWorker
 from epd.cluster.reservations import Reservations, cluster_gpus
 from epd.config import Config, Role
@@ -30,7 +30,7 @@ _LOADING_HEARTBEATS = 4  # opening a large library holds the interpreter for lon
 
 
 @dataclass(frozen=True, slots=True)
-class _Replica:
+class _RayReplica:
     worker: RemoteWorker
     agents: dict[str, bytes]
     cleanup: ExitStack
@@ -42,9 +42,9 @@ class RayLauncher:
         model = str(folder.resolve()) if folder.is_dir() else config.model
         self._config = config.model_copy(update={"model": model, "api_key": None})
         self._gateway_agents = gateway_agents
-        self._needs = Needs(config, cluster_gpus())
+        self._demands = DemandTable(config, cluster_gpus())
         self._reservations = Reservations()
-        self._replicas: dict[WorkerClient, _Replica] = {}
+        self._replicas: dict[WorkerClient, _RayReplica] = {}
         self._cleanups: set[ExitStack] = set()  # of those that are starting too
         self._links: set[asyncio.Task[None]] = set()
         # One dtype for all, since tensors pass between them. Decode's speed counts most.
@@ -53,17 +53,17 @@ class RayLauncher:
         self._dtype_role = max(config.replicas, key=lambda role: "EPD".index(role[-1]))
 
     def lack(self, replicas: Mapping[Role, int], instead: bool) -> str | None:
-        needs = self._needs.of_all(replicas)
-        return (self._reservations.lack_in_all if instead else self._reservations.lack)(needs)
+        demands = self._demands.of_all(replicas)
+        return (self._reservations.lack_in_all if instead else self._reservations.lack)(demands)
 
     async def plan(self, replicas: Mapping[Role, int]) -> None:
-        await self._reservations.plan(self._needs.of_all(replicas))
+        await self._reservations.plan(self._demands.of_all(replicas))
 
     async def start(self, worker_id: str, role: Role) -> tuple[WorkerClient, int | None]:
-        need = self._needs.of(role)
+        demand = self._demands.of(role)
         self._cleanups.add(cleanup := ExitStack())
         try:
-            actors = await self._create(worker_id, need, cleanup)
+            actors = await self._create(worker_id, demand, cleanup)
             ranks = await self._load(actors, role)
         except BaseException:
             self._clean(cleanup)
@@ -71,9 +71,9 @@ class RayLauncher:
         if (capacity := ranks[0].capacity) is None:
             raise WorkerLost(f"{worker_id} has no rank 0.")
         info = WorkerInfo(worker_id, role, tuple(rank.info for rank in ranks), capacity.transports)
-        self._introduce(_Replica(worker := RemoteWorker(actors, info), ranks[0].agents, cleanup))
+        self._introduce(_RayReplica(worker := RemoteWorker(actors, info), ranks[0].agents, cleanup))
         facts = [ranks[0].info.device, self._dtype, f"{capacity.kernels} kernels"]
-        facts += [f"{need.ranks} ranks"] * (need.ranks > 1)
+        facts += [f"{demand.ranks} ranks"] * (demand.ranks > 1)
         facts += [f"KV for {capacity.kv_tokens:,} tokens"] if capacity.kv_tokens else []
         logger.info("%s: %s, tensors by %s.", worker_id, ", ".join(facts), capacity.transports.best)
         try:
@@ -99,10 +99,12 @@ class RayLauncher:
         self._cleanups.discard(cleanup)
         cleanup.close()
 
-    async def _create(self, worker_id: str, need: Need, cleanup: ExitStack) -> list[Any]:
-        bundle, group = await self._reservations.take(need)
-        cleanup.callback(self._reservations.leave, need, bundle)
-        amounts = amounts_of(need.each)
+    async def _create(
+        self, worker_id: str, demand: ResourceDemand, cleanup: ExitStack
+    ) -> list[Any]:
+        bundle, group = await self._reservations.take(demand)
+        cleanup.callback(self._reservations.leave, demand, bundle)
+        amounts = amounts_of(demand.each)
         actor_class = ray.remote(RankActor).options(
             num_cpus=amounts.pop("CPU", 0),
             num_gpus=amounts.pop("GPU", 0),
@@ -112,7 +114,7 @@ class RayLauncher:
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
         )
         actors: list[Any] = [
-            actor_class.remote(worker_id, need, index) for index in range(need.ranks)
+            actor_class.remote(worker_id, demand, index) for index in range(demand.ranks)
         ]
         for actor in actors:
             cleanup.callback(ray.kill, actor)
@@ -139,7 +141,7 @@ class RayLauncher:
             await asyncio.gather(loading, watching, return_exceptions=True)
 
     async def _start_ranks(self, actors: list[Any], role: Role) -> list[Started]:
-        if self._needs.of(role).num_gpus:
+        if self._demands.of(role).num_gpus:
             gpus = await asyncio.gather(*(actor.gpu_ids.remote() for actor in actors))
             replica = [gpu for own in gpus for gpu in own]
             await asyncio.gather(*(actor.show_gpus.remote(replica) for actor in actors))
@@ -162,7 +164,7 @@ class RayLauncher:
                 await asyncio.sleep(1)
         raise WorkerLost(f"A worker did not answer for {seconds:g} s while it started.")
 
-    def _introduce(self, replica: _Replica) -> None:
+    def _introduce(self, replica: _RayReplica) -> None:
         agents = dict(self._gateway_agents if "E" in replica.worker.info.role else {})
         for peer in self._peers(replica):
             self._link(peer, replica.agents, [])
@@ -170,7 +172,7 @@ class RayLauncher:
         self._link(replica, agents, [])
         self._replicas[replica.worker] = replica
 
-    async def _log_link(self, *ends: _Replica) -> None:
+    async def _log_link(self, *ends: _RayReplica) -> None:
         producer, consumer = sorted(ends, key=lambda end: "EPD".index(end.worker.info.role[0]))
         if producer.agents and consumer.agents:  # both have NIXL
             links = []
@@ -179,7 +181,7 @@ class RayLauncher:
                 links = await asyncio.wait_for(measured, _GAUGE_SECONDS + 1)
             log_slowest(producer.worker.info.id, consumer.worker.info.id, links)
 
-    def _peers(self, replica: _Replica) -> list[_Replica]:
+    def _peers(self, replica: _RayReplica) -> list[_RayReplica]:
         """Those of the stage before and after it."""
         role = replica.worker.info.role
         return [
@@ -189,7 +191,7 @@ class RayLauncher:
         ]
 
     def _link(
-        self, replica: _Replica, joined: Mapping[str, bytes], departed: Sequence[str]
+        self, replica: _RayReplica, joined: Mapping[str, bytes], departed: Sequence[str]
     ) -> None:
         """No one waits for this: a pull connects by itself if it must."""
 

@@ -19,7 +19,7 @@ Resources = Counter[str]  # in units
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class ResourceDemand:
     """What each replica of a role takes."""
 
     role: Role
@@ -45,21 +45,21 @@ class Bundle:
     fractional bundles would promise only a node."""
 
     size: Resources
-    members: list[Need] = field(default_factory=list)
+    members: list[ResourceDemand] = field(default_factory=list)
 
     @property
     def free(self) -> Resources:
-        return self.size - total(need.total for need in self.members)
+        return self.size - total(demand.total for demand in self.members)
 
 
-class Needs:
+class DemandTable:
     def __init__(self, config: Config, cluster_gpus: int) -> None:
         """Roles that name no `num_gpus` share what the others leave of the GPUs, evenly."""
         self._config = config
         self._whole = min(cluster_gpus, 1)
         self._share = 0.0
         named = self.of_all(config.replicas)  # so far, the others ask for no GPU
-        sharing = sum(self._takes_a_share(need.role) for need in named)
+        sharing = sum(self._takes_a_share(demand.role) for demand in named)
         taken = [bundle for bundle in pack(named) if bundle.size["GPU"]]
         rooms = [bundle.free["GPU"] for bundle in taken]
         rooms += [UNIT] * (cluster_gpus - total(bundle.size for bundle in taken)["GPU"] // UNIT)
@@ -69,7 +69,7 @@ class Needs:
             shares = sorted(room // n for room in rooms for n in range(1, sharing + 1))
             self._share = max(shares[-sharing], 1) / UNIT
 
-    def of(self, role: Role) -> Need:
+    def of(self, role: Role) -> ResourceDemand:
         asked, ranks = self._config.role(role), self._config.ranks(role)
         if not self._takes_a_share(role):
             gpus = self._whole if asked.num_gpus is None else asked.num_gpus
@@ -78,7 +78,7 @@ class Needs:
         amounts = {**asked.resources, "GPU": gpus, "CPU": asked.num_cpus or _DEFAULT_CPUS}
         if not gpus:
             amounts["memory"] = asked.memory_bytes or _LEAST_MEMORY
-        return Need(role, ranks, in_units(amounts))
+        return ResourceDemand(role, ranks, in_units(amounts))
 
     def _takes_a_share(self, role: Role) -> bool:
         return self._config.role(role).num_gpus is None and self._config.ranks(role) == 1
@@ -92,7 +92,7 @@ class Needs:
         }
         return min(sum(math.floor(had[stage] * UNIT) for stage in role) / UNIT, 1)
 
-    def of_all(self, replicas: Mapping[Role, int]) -> list[Need]:
+    def of_all(self, replicas: Mapping[Role, int]) -> list[ResourceDemand]:
         return [self.of(role) for role, count in replicas.items() for _ in range(count)]
 
 
@@ -108,19 +108,19 @@ def total(many: Iterable[Resources]) -> Resources:
     return sum(many, Counter())
 
 
-def pack(needs: Sequence[Need]) -> list[Bundle]:
+def pack(demands: Sequence[ResourceDemand]) -> list[Bundle]:
     """New bundles for all of them. The largest fractions are placed first."""
-    bundles = [Bundle(need.total, [need]) for need in needs if not need.shares_a_gpu]
-    shared: list[list[Need]] = []
-    for need in sorted(needs, key=lambda need: -need.num_gpus):
-        if need.shares_a_gpu:
-            fits = (g for g in shared if sum(n.each["GPU"] for n in (*g, need)) <= UNIT)
+    bundles = [Bundle(demand.total, [demand]) for demand in demands if not demand.shares_a_gpu]
+    shared: list[list[ResourceDemand]] = []
+    for demand in sorted(demands, key=lambda demand: -demand.num_gpus):
+        if demand.shares_a_gpu:
+            fits = (g for g in shared if sum(n.each["GPU"] for n in (*g, demand)) <= UNIT)
             if (group := next(fits, None)) is None:
                 shared.append(group := [])
-            group.append(need)
+            group.append(demand)
     least = in_units({"GPU": 1, "CPU": _SHARED_CPUS})
     return bundles + [
-        Bundle(total(need.total for need in group) | least, group) for group in shared
+        Bundle(total(demand.total for demand in group) | least, group) for group in shared
     ]
 
 
@@ -132,9 +132,9 @@ def shortfall(bundles: Sequence[Bundle], nodes: Sequence[Resources]) -> str | No
     left = list(nodes)
     for bundle in sorted(bundles, key=lambda bundle: (-len(bundle.size), -bundle.size["GPU"])):
         if not (fitting := [i for i, node in enumerate(left) if bundle.size <= node]):
-            needs = ", ".join(_words(bundle.size, name) for name in bundle.size)
-            roles = " and ".join(need.role for need in bundle.members)
-            return f"{roles} needs {needs} on one node, and no node has that free"
+            demands = ", ".join(_words(bundle.size, name) for name in bundle.size)
+            roles = " and ".join(demand.role for demand in bundle.members)
+            return f"{roles} needs {demands} on one node, and no node has that free"
         tightest = min(fitting, key=lambda i: (len(left[i]), left[i]["GPU"], left[i]["CPU"]))
         left[tightest] = left[tightest] - bundle.size
     return None

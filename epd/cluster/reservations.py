@@ -11,7 +11,7 @@ from ray._private import state
 
 from epd.cluster.placement import (
     Bundle,
-    Need,
+    ResourceDemand,
     Resources,
     amounts_of,
     in_units,
@@ -36,54 +36,60 @@ def cluster_gpus() -> int:
 class Reservations:
     def __init__(self) -> None:
         self._groups: dict[Bundle, Any] = {}
-        self._planned: list[tuple[Need, Bundle]] = []  # places that no replica has taken yet
+        self._planned: list[
+            tuple[ResourceDemand, Bundle]
+        ] = []  # places that no replica has taken yet
 
-    async def plan(self, needs: Sequence[Need]) -> None:
+    async def plan(self, demands: Sequence[ResourceDemand]) -> None:
         """Make a place for each, or raise ConfigError and make none."""
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while (lack := self.lack(needs)) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while (lack := self.lack(demands)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.25)
         if lack:
             raise ConfigError(
                 f"The workers do not fit: {lack}. Ask for less in roles, or add nodes."
             )
-        joining, bundles = self._place(needs)
-        for need, bundle in joining:
-            bundle.members.append(need)
+        joining, bundles = self._place(demands)
+        for demand, bundle in joining:
+            bundle.members.append(demand)
         for bundle in bundles:
             self._groups[bundle] = ray.util.placement_group([amounts_of(bundle.size)])
-        self._planned += joining + [(need, bundle) for bundle in bundles for need in bundle.members]
+        self._planned += joining + [
+            (demand, bundle) for bundle in bundles for demand in bundle.members
+        ]
 
-    def lack(self, needs: Sequence[Need]) -> str | None:
+    def lack(self, demands: Sequence[ResourceDemand]) -> str | None:
         """What keeps these from being added now."""
-        _, bundles = self._place(needs)
+        _, bundles = self._place(demands)
         lack = shortfall(bundles, list(_free_by_node().values()))
         if not lack or _autoscaler_can_supply(bundles):
             return None
-        for need in (need for bundle in bundles for need in bundle.members if need.shares_a_gpu):
+        for demand in (
+            demand for bundle in bundles for demand in bundle.members if demand.shares_a_gpu
+        ):
             for held in self._groups:
-                if (short := need.total - held.free) and "GPU" not in short:
+                if (short := demand.total - held.free) and "GPU" not in short:
                     return (
-                        f"a shared GPU has room for {need.role}, but keeps only the "
+                        f"a shared GPU has room for {demand.role}, but keeps only the "
                         f"{' and '.join(short)} that its first workers asked for, and {lack}"
                     )
         return lack
 
-    def lack_in_all(self, needs: Sequence[Need]) -> str | None:
+    def lack_in_all(self, demands: Sequence[ResourceDemand]) -> str | None:
         """What would keep them from running even in place of all that run now."""
         nodes = _free_by_node()
         for bundle, group in self._groups.items():
             for node in ray.util.placement_group_table(group)["bundles_to_node_id"].values():
                 if node in nodes:
                     nodes[node] += bundle.size
-        lack = shortfall(bundles := pack(needs), list(nodes.values()))
+        lack = shortfall(bundles := pack(demands), list(nodes.values()))
         return None if lack and _autoscaler_can_supply(bundles) else lack
 
-    async def take(self, need: Need) -> tuple[Bundle, Any]:
+    async def take(self, demand: ResourceDemand) -> tuple[Bundle, Any]:
         """A planned place, or else a new one. Pass the bundle to `leave` in the end."""
-        if not any(planned == need for planned, _ in self._planned):
-            await self.plan([need])
-        place = next(place for place in self._planned if place[0] == need)
+        if not any(planned == demand for planned, _ in self._planned):
+            await self.plan([demand])
+        place = next(place for place in self._planned if place[0] == demand)
         self._planned.remove(place)
         bundle, deadline = place[1], time.monotonic() + _PLACEMENT_SECONDS
         try:
@@ -92,17 +98,17 @@ class Reservations:
                     continue
                 if not _autoscaler_can_supply([bundle]):
                     raise ConfigError(
-                        f"No node has {amounts_of(bundle.size)} free for {need.role}."
+                        f"No node has {amounts_of(bundle.size)} free for {demand.role}."
                     )
-                logger.info("%s waits for Ray's autoscaler to add a node.", need.role)
+                logger.info("%s waits for Ray's autoscaler to add a node.", demand.role)
                 deadline += 60
         except BaseException:
-            self.leave(need, bundle)
+            self.leave(demand, bundle)
             raise
         return bundle, self._groups[bundle]
 
-    def leave(self, need: Need, bundle: Bundle) -> None:
-        bundle.members.remove(need)
+    def leave(self, demand: ResourceDemand, bundle: Bundle) -> None:
+        bundle.members.remove(demand)
         if not bundle.members and bundle in self._groups:
             ray.util.remove_placement_group(self._groups.pop(bundle))
 
@@ -110,17 +116,19 @@ class Reservations:
         while self._groups:
             ray.util.remove_placement_group(self._groups.popitem()[1])
 
-    def _place(self, needs: Sequence[Need]) -> tuple[list[tuple[Need, Bundle]], list[Bundle]]:
+    def _place(
+        self, demands: Sequence[ResourceDemand]
+    ) -> tuple[list[tuple[ResourceDemand, Bundle]], list[Bundle]]:
         """Those that can join a GPU that we hold, and new bundles for the rest."""
         free = {bundle: bundle.free for bundle in self._groups}
         joining, rest = [], []
-        for need in needs:
-            bundle = next((bundle for bundle, left in free.items() if need.total <= left), None)
-            if bundle and need.shares_a_gpu:
-                free[bundle] -= need.total
-                joining.append((need, bundle))
+        for demand in demands:
+            bundle = next((bundle for bundle, left in free.items() if demand.total <= left), None)
+            if bundle and demand.shares_a_gpu:
+                free[bundle] -= demand.total
+                joining.append((demand, bundle))
             else:
-                rest.append(need)
+                rest.append(demand)
         return joining, pack(rest)
 
 

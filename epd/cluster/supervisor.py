@@ -11,7 +11,7 @@ from typing import Protocol
 
 from epd.config import Role, parse_topology
 from epd.errors import ConfigError, EpdError, Unavailable
-from epd.router.members import Member
+from epd.router.replicas import Replica
 from epd.router.router import Router
 from epd.router.workers import WorkerClient
 
@@ -40,7 +40,7 @@ class ReplicaSlot:
 
     id: str
     role: Role
-    member: Member | None = None
+    replica: Replica | None = None
     starting: asyncio.Task[None] | None = None
     since: float = 0.0
     failures: int = 0  # in quick succession
@@ -52,11 +52,11 @@ class Supervisor:
         self.topology = ""
         self.slots: list[ReplicaSlot] = []
         self._router = router
-        self._fleet = router.fleet
+        self._registry = router.registry
         self._launcher = launcher
         self._scaling = asyncio.Lock()
         self._changes: set[asyncio.Task[None]] = set()
-        self._fleet.on_death = self._replace
+        self._registry.on_death = self._replace
 
     async def scale(self, topology: str) -> None:
         self._changes.add(change := asyncio.create_task(self._change(topology)))
@@ -80,9 +80,9 @@ class Supervisor:
             surplus = self._surplus(running - wanted)
             try:
                 while surplus and missing and self._launcher.lack(missing, instead=False):
-                    await self._close(surplus.pop(0))
-                await self._open(missing)
-                await asyncio.gather(*map(self._close, surplus))
+                    await self._remove_slot(surplus.pop(0))
+                await self._add_slots(missing)
+                await asyncio.gather(*map(self._remove_slot, surplus))
             except EpdError:
                 await self._restore(running)
                 raise
@@ -101,19 +101,21 @@ class Supervisor:
 
     def _surplus(self, counts: Mapping[Role, int]) -> list[ReplicaSlot]:
         """Of each role, those without a worker that answers, and then the newest."""
-        slots = sorted(self.slots, key=lambda p: (bool(p.member and not p.member.silent), -p.since))
+        slots = sorted(
+            self.slots, key=lambda p: (bool(p.replica and not p.replica.unresponsive), -p.since)
+        )
         return [p for role, n in counts.items() for p in [p for p in slots if p.role == role][:n]]
 
     async def _restore(self, running: Counter[Role]) -> None:
         """Go back to what ran before a change that failed half way."""
         if running:
-            await asyncio.gather(*map(self._close, self._surplus(self._counts() - running)))
-            await self._open(running - self._counts())
+            await asyncio.gather(*map(self._remove_slot, self._surplus(self._counts() - running)))
+            await self._add_slots(running - self._counts())
 
     def _counts(self) -> Counter[Role]:
         return Counter(slot.role for slot in self.slots)
 
-    async def _open(self, missing: Mapping[Role, int]) -> None:
+    async def _add_slots(self, missing: Mapping[Role, int]) -> None:
         await self._launcher.plan(missing)
         slots = []
         for role in Counter(missing).elements():
@@ -121,7 +123,7 @@ class Supervisor:
             name = next(f"{role}{n}" for n in itertools.count() if f"{role}{n}" not in taken)
             slots.append(ReplicaSlot(name, role))
             self.slots.append(slots[-1])
-        starts = [asyncio.create_task(self._fill(slot)) for slot in slots]
+        starts = [asyncio.create_task(self._start_worker(slot)) for slot in slots]
         try:
             await asyncio.gather(*starts)
         finally:
@@ -129,9 +131,9 @@ class Supervisor:
                 start.cancel()
             self.slots = [slot for slot in self.slots if slot.since or slot not in slots]
 
-    async def _fill(self, slot: ReplicaSlot) -> None:
+    async def _start_worker(self, slot: ReplicaSlot) -> None:
         worker, kv_tokens = await self._launcher.start(slot.id, slot.role)
-        slot.member, slot.since = self._fleet.add(worker), time.monotonic()
+        slot.replica, slot.since = self._registry.add(worker), time.monotonic()
         if kv_tokens and kv_tokens < self._router.context:
             # Any request that is accepted must be able to finish with a pool to itself.
             logger.warning(
@@ -142,35 +144,35 @@ class Supervisor:
             )
             self._router.context = kv_tokens
 
-    async def _close(self, slot: ReplicaSlot) -> None:
+    async def _remove_slot(self, slot: ReplicaSlot) -> None:
         slot.closing = True
         if slot.starting:
             slot.starting.cancel()
-        if slot.member:
-            await self._fleet.drain(slot.member)
-        self._vacate(slot)
+        if slot.replica:
+            await self._registry.drain(slot.replica)
+        self._stop_worker(slot)
         self.slots.remove(slot)
 
-    def _vacate(self, slot: ReplicaSlot) -> None:
-        if member := slot.member:
-            slot.member = None
-            self._fleet.remove(member)
-            self._launcher.stop(member.worker)
+    def _stop_worker(self, slot: ReplicaSlot) -> None:
+        if replica := slot.replica:
+            slot.replica = None
+            self._registry.remove(replica)
+            self._launcher.stop(replica.worker)
 
-    def _replace(self, member: Member) -> None:
+    def _replace(self, replica: Replica) -> None:
         for slot in self.slots:
-            if slot.member is member:
-                self._vacate(slot)  # if it is only frozen, this ends it before it can wake
+            if slot.replica is replica:
+                self._stop_worker(slot)  # if it is only frozen, this ends it before it can wake
                 if not slot.closing:
-                    slot.starting = asyncio.create_task(self._refill(slot))
+                    slot.starting = asyncio.create_task(self._restart_worker(slot))
 
-    async def _refill(self, slot: ReplicaSlot) -> None:
+    async def _restart_worker(self, slot: ReplicaSlot) -> None:
         if time.monotonic() - slot.since > _STABLE_SECONDS:
             slot.failures = 0
-        while slot.member is None:
+        while slot.replica is None:
             await asyncio.sleep(min(2 ** min(slot.failures, 10) - 1, _LONGEST_BACKOFF_SECONDS))
             slot.failures += 1
             try:
-                await self._fill(slot)
+                await self._start_worker(slot)
             except Exception as error:
                 logger.error("%s could not be replaced yet: %s", slot.id, error)

@@ -18,7 +18,7 @@ from epd.llm.results import Choice, Result, result_of
 from epd.llm.session import Session
 from epd.protocol.handover import DisaggregatedParams, RequestType, checked
 from epd.protocol.sampling import SamplingParams
-from epd.router.attempt import Request
+from epd.router.attempt import AcceptedRequest
 
 _HandedOver = Result | DisaggregatedParams
 Model = str | os.PathLike[str] | None
@@ -116,7 +116,7 @@ class LLM(_Stages):
             async for delta in deltas:
                 yield delta
 
-    async def _answer(self, request: Request) -> Result:
+    async def _answer(self, request: AcceptedRequest) -> Result:
         async with aclosing(self._session.router.stream(request)) as deltas:
             return result_of(request.plan.prompt.token_ids, [delta async for delta in deltas])
 
@@ -136,7 +136,7 @@ class MultimodalEncoder(_Stages):
         results = self._session.batch(_queries(inputs, None, None, None), self._encode, progress)
         return results if is_batch(inputs) else results[0]
 
-    async def _encode(self, request: Request) -> Result:
+    async def _encode(self, request: AcceptedRequest) -> Result:
         params = await self._session.router.encode(request)
         return Result(list(request.plan.prompt.token_ids), [Choice("", [], None)], params)
 

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from epd.cluster.deployment import Blueprint, deploy
+from epd.cluster.deployment import DeploymentSpec, deploy
 from epd.config import Config
 from epd.errors import Unavailable, WorkerLost
 from epd.frontend.answer import Delta
 from epd.frontend.query import Query
 from epd.llm.results import Result
 from epd.protocol.handover import DisaggregatedParams
-from epd.router.attempt import Request
+from epd.router.attempt import AcceptedRequest
 
 Value = TypeVar("Value")
 
@@ -30,7 +30,7 @@ class Session:
         thread = threading.Thread(target=loop.run_forever, name="epd", daemon=True)
         with ExitStack() as stack:
             stack.callback(loop.close)
-            deployment = stack.enter_context(deploy(Blueprint(config)))
+            deployment = stack.enter_context(deploy(DeploymentSpec(config)))
             self.router = deployment.router
             thread.start()
             stack.callback(thread.join)
@@ -51,7 +51,10 @@ class Session:
             future.cancel()  # after Ctrl-C
 
     def batch(
-        self, queries: Sequence[Query], run: Callable[[Request], Awaitable[Result]], progress: bool
+        self,
+        queries: Sequence[Query],
+        run: Callable[[AcceptedRequest], Awaitable[Result]],
+        progress: bool,
     ) -> list[Result]:
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         hidden = not progress or len(queries) < 2
@@ -84,9 +87,9 @@ class Session:
 
     async def release(self, params: DisaggregatedParams) -> None:
         self.router.decline(params)
-        for member in self.router.fleet.ready():
+        for replica in self.router.registry.ready():
             with suppress(WorkerLost):
-                await member.worker.load()  # so that it has taken the command
+                await replica.worker.load()  # so that it has taken the command
 
     def _start(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
         if self._loop.is_closed():
@@ -94,13 +97,13 @@ class Session:
             raise Unavailable("This object has been closed.")
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _accept(self, query: Query) -> Request:
+    async def _accept(self, query: Query) -> AcceptedRequest:
         return await self.router.accept(uuid.uuid4().hex, query)
 
     async def _batch(
         self,
         queries: Sequence[Query],
-        run: Callable[[Request], Awaitable[Result]],
+        run: Callable[[AcceptedRequest], Awaitable[Result]],
         on_done: Callable[[], None],
     ) -> list[Result]:
         """If one fails, the others are stopped, and the handles that they made are released."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 
 from epd.protocol.prompt import BLOCK_SIZE, PartKey, Prompt, parts_of
-from epd.router.members import Member
+from epd.router.replicas import Replica
 
 DECODE_WORK = 64  # what one running answer counts as; the unit is a token to prefill
 _ENCODE_WORK = 10  # for each token of an item
@@ -15,24 +15,24 @@ _ENCODE_WORK = 10  # for each token of an item
 Parts = Mapping[PartKey, int]  # with their token counts
 
 
-def encode_work(parts: Parts, member: Member) -> int:
-    return _ENCODE_WORK * sum(n for key, n in parts.items() if not member.may_have(key))
+def encode_work(parts: Parts, replica: Replica) -> int:
+    return _ENCODE_WORK * sum(n for key, n in parts.items() if not replica.may_have(key))
 
 
-def deal(parts: Parts, encoders: Sequence[Member]) -> dict[Member, Parts]:
+def assign_parts(parts: Parts, encoders: Sequence[Replica]) -> dict[Replica, Parts]:
     """A part goes to the encoder that has it. The rest are divided so that all end together.
 
     Each gets one run of them, so that few pictures are decoded for more than one encoder.
     """
     owners = {key: e for e in encoders for key in parts if e.may_have(key)}
     new = {key: _ENCODE_WORK * n for key, n in parts.items() if key not in owners}
-    backlogs, quotas = {e: e.backlog for e in encoders}, Counter[Member]()
+    backlogs, quotas = {e: e.backlog for e in encoders}, Counter[Replica]()
     for work in new.values():
         quotas[min(encoders, key=lambda e: (backlogs[e] + quotas[e], e.chosen))] += work
     takers, ends = list(quotas), list(accumulate(quotas.values()))
     for (key, work), end in zip(new.items(), accumulate(new.values()), strict=True):
         owners[key] = takers[bisect_left(ends, end - work / 2)]
-    shares: dict[Member, dict[PartKey, int]] = {}
+    shares: dict[Replica, dict[PartKey, int]] = {}
     for key, tokens in parts.items():
         shares.setdefault(owners[key], {})[key] = tokens
     return dict(shares)
@@ -53,7 +53,7 @@ class Prefix:
             keys.append(hash((keys[-1], tokens, starts.get(block))))
         return keys[1:]
 
-    def work(self, member: Member) -> int:
-        cached = BLOCK_SIZE * sum(1 for _ in takewhile(member.may_have, self.keys))
-        own = encode_work(parts_of(self._prompt.items), member) if "E" in member.role else 0
+    def work(self, replica: Replica) -> int:
+        cached = BLOCK_SIZE * sum(1 for _ in takewhile(replica.may_have, self.keys))
+        own = encode_work(parts_of(self._prompt.items), replica) if "E" in replica.role else 0
         return len(self._prompt.token_ids) - cached + own

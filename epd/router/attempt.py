@@ -21,10 +21,10 @@ from epd.protocol.messages import (
     Token,
 )
 from epd.protocol.prompt import MediaItem, parts_of
-from epd.router.affinity import DECODE_WORK, Parts, Prefix, deal, encode_work
+from epd.router.affinity import DECODE_WORK, Parts, Prefix, assign_parts, encode_work
 from epd.router.encoding import Encoding
-from epd.router.fleet import Fleet
-from epd.router.members import AttemptChannel, Member
+from epd.router.registry import WorkerRegistry
+from epd.router.replicas import AttemptChannel, Replica
 from epd.router.traces import Trace
 
 _RESERVATION_SECONDS = 1.0  # how long prefill may hold KV for which decode has not made room
@@ -33,7 +33,7 @@ AnEvent = TypeVar("AnEvent", bound=Event)
 
 
 @dataclass(slots=True)
-class Request:
+class AcceptedRequest:
     id: str
     query: Query
     plan: Plan
@@ -47,9 +47,9 @@ class Request:
 class Attempt:
     """All take memory in the order E, D, P, so no two requests can wait for each other."""
 
-    request: Request
-    attempt: AttemptChannel
-    fleet: Fleet
+    request: AcceptedRequest
+    channel: AttemptChannel
+    registry: WorkerRegistry
     encoding: Encoding
     handle_seconds: float
 
@@ -60,14 +60,14 @@ class Attempt:
         shares = await self._choose_encoders(items)
         await self.encoding.run(shares, _external_consumer(next(iter(shares))))
         for encoder in shares:
-            self.attempt.hand_over(encoder, self.handle_seconds)
+            self.channel.hand_over(encoder, self.handle_seconds)
         return self.encoding.add_to(params, items)
 
     def run(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
         return {
             "context_only": self._prefill_only,
             "generation_only": self._decode_only,
-            "context_and_generation": self._whole,
+            "context_and_generation": self._end_to_end,
         }[self.request.plan.params.request_type](job, answers)
 
     async def _prefill_only(
@@ -78,7 +78,7 @@ class Attempt:
         longer = replace(job.sampling, max_tokens=max(job.sampling.max_tokens, 2))
         longer_job = replace(job, sampling=longer)
         prefilled = await self._prefill(prefiller, longer_job, _external_consumer(prefiller))
-        self.attempt.hand_over(prefiller, self.handle_seconds)
+        self.channel.hand_over(prefiller, self.handle_seconds)
         for token in prefilled.tokens:
             finish = job.sampling.finish(token.token, 1)
             yield self._delta(answers, replace(token, finish=finish), prefilled.handover)
@@ -100,17 +100,17 @@ class Attempt:
             decoder.worker.send(Decline(params))
         for delta in deltas:
             yield delta
-        while _going(job, answers):
+        while _unfinished_choices(job, answers):
             yield await self._next(decoder, answers)
 
-    async def _whole(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
-        attempt = self.attempt
+    async def _end_to_end(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
+        channel = self.channel
         prefiller = await self._embeddings()
         decoder = await self._reserve(job, prefiller)
         consumer = None if decoder is prefiller else Consumer(decoder.transports)
         prefilled = await self._prefill(prefiller, job, consumer)
-        attempt.keep_only(prefiller, decoder)
-        attempt.join(decoder, DECODE_WORK * len(job.choices))
+        channel.keep_only(prefiller, decoder)
+        channel.join(decoder, DECODE_WORK * len(job.choices))
         deltas = [self._delta(answers, token) for token in prefilled.tokens]
         if prefilled.handover:
             self._hand_to(decoder, job, prefilled.handover, answers)
@@ -119,60 +119,62 @@ class Attempt:
                 self._stop_if_finished(decoder, token, answers)
         for delta in deltas:
             yield delta
-        if _going(job, answers):
+        if _unfinished_choices(job, answers):
             if consumer:
-                await attempt.reservation(_RESERVATION_SECONDS)
+                await channel.reservation(_RESERVATION_SECONDS)
             delta = await self._next(decoder, answers)
-            attempt.keep_only(decoder)
+            channel.keep_only(decoder)
             yield delta
-        while _going(job, answers):
+        while _unfinished_choices(job, answers):
             yield await self._next(decoder, answers)
 
-    async def _embeddings(self) -> Member:
+    async def _embeddings(self) -> Replica:
         """Choose the prefill worker, and set encoders to the items that it will lack."""
         plan, prefix = self.request.plan, Prefix(self.request.plan.prompt)
-        prefiller = await self.fleet.choose(self.attempt, "P", prefix.work)
+        prefiller = await self.registry.choose(self.channel, "P", prefix.work)
         prefiller.remember(prefix.keys)
         missing = [item for item in plan.prompt.items if item.mm_hash not in plan.params.ec_items]
         if missing and "E" in prefiller.role:
             await self.encoding.run({prefiller: parts_of(missing)}, None)
             return prefiller
-        if self.attempt.movable and not self.request.interrupted:  # or a wrong hint would recur
+        if self.channel.movable and not self.request.interrupted:  # or a wrong hint would recur
             missing = [item for item in missing if not prefiller.may_have(item.mm_hash)]
-        if missing and "E" in self.fleet.stages:  # otherwise prefill names an item that it lacks
+        if missing and "E" in self.registry.stages:  # otherwise prefill names an item that it lacks
             shares = await self._choose_encoders(missing)
             await self.encoding.begin(shares, Consumer(prefiller.transports))
         return prefiller
 
-    async def _choose_encoders(self, items: Sequence[MediaItem]) -> dict[Member, Parts]:
-        shares = deal(parts_of(items), await self.fleet.candidates(self.attempt, "E"))
+    async def _choose_encoders(self, items: Sequence[MediaItem]) -> dict[Replica, Parts]:
+        shares = assign_parts(parts_of(items), await self.registry.candidates(self.channel, "E"))
         for encoder, parts in shares.items():
-            self.fleet.enlist(self.attempt, encoder, encode_work(parts, encoder))
+            self.registry.assign(self.channel, encoder, encode_work(parts, encoder))
         return shares
 
-    async def _choose_decoder(self, job: Job) -> Member:
-        return await self.fleet.choose(self.attempt, "D", lambda _: DECODE_WORK * len(job.choices))
+    async def _choose_decoder(self, job: Job) -> Replica:
+        return await self.registry.choose(
+            self.channel, "D", lambda _: DECODE_WORK * len(job.choices)
+        )
 
-    async def _reserve(self, job: Job, prefiller: Member) -> Member:
+    async def _reserve(self, job: Job, prefiller: Replica) -> Replica:
         """Find the decoder first, so that prefill never fills with KV that no one can take."""
         if "D" in prefiller.role or len(job.generated) + 1 == job.sampling.max_tokens:
             return prefiller
         decoder = await self._choose_decoder(job)
-        self.attempt.send(decoder, Reserve(self.attempt.id, job))
+        self.channel.send(decoder, Reserve(self.channel.id, job))
         # One that has nothing else will say yes, so prefill need not wait a round trip to hear it.
         if len(decoder.work) > 1 or self.request.interrupted or job.pinned:
-            await self.attempt.reservation(None)
+            await self.channel.reservation(None)
         return decoder
 
-    async def _prefill(self, prefiller: Member, job: Job, consumer: Consumer | None) -> Prefilled:
+    async def _prefill(self, prefiller: Replica, job: Job, consumer: Consumer | None) -> Prefilled:
         params = self.request.plan.params
         if consumer:
             params = replace(params, request_type="context_only")
-        command = Generate(self.attempt.id, job, params, consumer, self.encoding.hashes)
-        self.attempt.send(prefiller, command)
+        command = Generate(self.channel.id, job, params, consumer, self.encoding.hashes)
+        self.channel.send(prefiller, command)
         self.encoding.forward_to(prefiller)
         try:
-            prefilled = _expect(await self.attempt.receive(), Prefilled)
+            prefilled = _expect(await self.channel.receive(), Prefilled)
         except MissingItem:
             prefiller.forget(job.prompt.hashes)
             raise
@@ -184,26 +186,26 @@ class Attempt:
         return prefilled
 
     def _hand_to(
-        self, decoder: Member, job: Job, params: DisaggregatedParams, answers: Sequence[Answer]
+        self, decoder: Replica, job: Job, params: DisaggregatedParams, answers: Sequence[Answer]
     ) -> bool:
         """Have decode go on with the unfinished choices. Returns whether there are any."""
-        if going := _going(job, answers):
+        if going := _unfinished_choices(job, answers):
             params = replace(params, first_gen_tokens=tuple(answers[i].tokens[-1] for i in going))
-            self.attempt.send(
-                decoder, Generate(self.attempt.id, replace(job, choices=going), params)
+            self.channel.send(
+                decoder, Generate(self.channel.id, replace(job, choices=going), params)
             )
         return bool(going)
 
-    async def _next(self, decoder: Member, answers: Sequence[Answer]) -> Delta:
-        while answers[(token := _expect(await self.attempt.receive(), Token)).choice].finished:
+    async def _next(self, decoder: Replica, answers: Sequence[Answer]) -> Delta:
+        while answers[(token := _expect(await self.channel.receive(), Token)).choice].finished:
             pass  # it was on its way when its choice met a stop string
         delta = self._delta(answers, token)
         self._stop_if_finished(decoder, token, answers)
         return delta
 
-    def _stop_if_finished(self, decoder: Member, token: Token, answers: Sequence[Answer]) -> None:
+    def _stop_if_finished(self, decoder: Replica, token: Token, answers: Sequence[Answer]) -> None:
         if answers[token.choice].finished and not token.finish:
-            self.attempt.send(decoder, Stop(self.attempt.id, token.choice))
+            self.channel.send(decoder, Stop(self.channel.id, token.choice))
 
     def _delta(
         self, answers: Sequence[Answer], token: Token, handover: DisaggregatedParams | None = None
@@ -211,11 +213,11 @@ class Attempt:
         return answers[token.choice].take(token, self.request.cached_tokens or 0, handover)
 
 
-def _going(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
+def _unfinished_choices(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
     return tuple(choice for choice in job.choices if not answers[choice].finished)
 
 
-def _external_consumer(producer: Member) -> Consumer:
+def _external_consumer(producer: Replica) -> Consumer:
     """A program's next stage may run anywhere that NIXL reaches, and at any time."""
     return Consumer(replace(producer.transports, shm_domain=None), unhurried=True)
 

@@ -11,51 +11,51 @@ from epd.protocol.handover import DisaggregatedParams, EncodedItem
 from epd.protocol.messages import Consumer, Encode, Encoded, NeedPixels, SupplyPixels
 from epd.protocol.prompt import MediaItem, parts_of
 from epd.router.affinity import Parts
-from epd.router.members import AttemptChannel, Member
-from epd.router.pixels import Supplier
+from epd.router.pixels import PixelSupplier
+from epd.router.replicas import AttemptChannel, Replica
 
 
 class Encoding:
-    """It answers the encoders by itself, while the journey goes on to the later stages."""
+    """It answers the encoders by itself, while the attempt goes on to the later stages."""
 
     def __init__(
         self,
-        attempt: AttemptChannel,
+        channel: AttemptChannel,
         media: Mapping[str, Item],
-        supplier: Supplier,
+        supplier: PixelSupplier,
         on_preprocessed: Callable[[float], None],
     ) -> None:
         self.hashes: frozenset[str] = frozenset()  # of the items whose handles it will forward
-        self._attempt = attempt
+        self._channel = channel
         self._media = media
         self._supplier = supplier
         self._on_preprocessed = on_preprocessed
-        self._unbegun: set[Member] = set()
-        self._unfinished: set[Member] = set()
+        self._not_started: set[Replica] = set()
+        self._unfinished: set[Replica] = set()
         self._awaited = self._unfinished
         self._events: list[Encoded] = []
         self._forward: Callable[[Encoded], None] = self._events.append
-        attempt.on_encoder_event = self._hear
+        channel.on_encoder_event = self._on_event
 
-    async def begin(self, shares: Mapping[Member, Parts], consumer: Consumer) -> None:
+    async def begin(self, shares: Mapping[Replica, Parts], consumer: Consumer) -> None:
         """Returns when every encoder has turned to its share. Then call `forward_to`."""
         self.hashes = frozenset(mm_hash for parts in shares.values() for mm_hash, _ in parts)
-        self._awaited = self._unbegun
+        self._awaited = self._not_started
         await self.run(shares, consumer)
 
-    async def run(self, shares: Mapping[Member, Parts], consumer: Consumer | None) -> None:
+    async def run(self, shares: Mapping[Replica, Parts], consumer: Consumer | None) -> None:
         """Returns when every part is encoded."""
-        self._unbegun.update(shares)
+        self._not_started.update(shares)
         self._unfinished.update(shares)
         # With no pause between them, so that all encoders see any two requests in the same order,
         # and neither can hold one's memory while it waits for the other's.
         for encoder, parts in shares.items():
             encoder.remember(parts)
-            self._attempt.send(encoder, Encode(self._attempt.id, parts, consumer))
-        await self._attempt.receive()
+            self._channel.send(encoder, Encode(self._channel.id, parts, consumer))
+        await self._channel.receive()
 
-    def forward_to(self, prefiller: Member) -> None:
-        self._forward = partial(self._attempt.send, prefiller)
+    def forward_to(self, prefiller: Replica) -> None:
+        self._forward = partial(self._channel.send, prefiller)
         for event in self._events:
             self._forward(event)
 
@@ -80,7 +80,7 @@ class Encoding:
         }
         return replace(params, ec_items=params.ec_items | encoded, agents=params.agents | agents)
 
-    def _hear(self, encoder: Member, event: NeedPixels | Encoded) -> None:
+    def _on_event(self, encoder: Replica, event: NeedPixels | Encoded) -> None:
         if isinstance(event, NeedPixels):
             render = self._supplier.supply(event, self._media[event.mm_hash], encoder.transports)
             render.add_done_callback(partial(self._on_rendered, encoder, time.time()))
@@ -88,26 +88,26 @@ class Encoding:
         if event.parts:
             self._forward(event)
         was_awaited = bool(self._awaited)
-        self._unbegun.discard(encoder)
+        self._not_started.discard(encoder)
         if event.last:
             self._unfinished.discard(encoder)
             if self.hashes:  # it is no load on the encoder any more
-                self._attempt.join(encoder, 0)
+                self._channel.join(encoder, 0)
         if was_awaited and not self._awaited:
-            self._attempt.deliver(event)
+            self._channel.deliver(event)
         if not self._unfinished:
             self._supplier.close()
 
     def _on_rendered(
-        self, encoder: Member, start: float, render: asyncio.Future[SupplyPixels]
+        self, encoder: Replica, start: float, render: asyncio.Future[SupplyPixels]
     ) -> None:
         if render.cancelled():
             return
         error = render.exception()
-        if self._attempt not in encoder.work:  # prefill found the rest in its cache
+        if self._channel not in encoder.work:  # prefill found the rest in its cache
             return
         if error:
-            self._attempt.fail(error)
+            self._channel.fail(error)
         else:
             self._on_preprocessed(start)
-            self._attempt.send(encoder, render.result())
+            self._channel.send(encoder, render.result())

@@ -15,7 +15,7 @@ class Link(NamedTuple):
     transport: str
 
 
-class Offers:
+class Producers:
     """Who made what one attempt may pull. Only NIXL's handles say that themselves."""
 
     def __init__(self) -> None:

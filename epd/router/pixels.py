@@ -62,7 +62,7 @@ class PixelSource:
         )
 
 
-class Supplier:
+class PixelSupplier:
     """One attempt's renders."""
 
     def __init__(self, source: PixelSource, attempt_id: str) -> None:

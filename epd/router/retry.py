@@ -1,7 +1,7 @@
 """What has gone wrong for a request so far, and what follows from that."""
 
 from epd.errors import Interrupted, Preempted, TransferFailed, Unavailable, WorkerDied, WorkerError
-from epd.router.members import AttemptChannel, Member
+from epd.router.replicas import AttemptChannel, Replica
 
 _DEATHS_BEFORE_ALONE = 2
 _TOKENS_ALONE = 8  # if its workers live through these, it was not what killed the others
@@ -10,7 +10,7 @@ _MAX_INTERRUPTIONS = 8  # in a row, with no token between them
 
 class RetryPolicy:
     def __init__(self) -> None:
-        self.shunned: set[Member] = set()
+        self.avoided: set[Replica] = set()
         self._deaths = self._interruptions = self._tokens_alone = 0
 
     @property
@@ -25,9 +25,9 @@ class RetryPolicy:
             if self._tokens_alone == _TOKENS_ALONE:
                 self._deaths = self._tokens_alone = 0
 
-    def note(self, error: Interrupted, attempt: AttemptChannel) -> None:
+    def note(self, error: Interrupted, channel: AttemptChannel) -> None:
         """Raises if the request is to have no further attempt."""
-        if not attempt.movable:
+        if not channel.movable:
             raise error
         if isinstance(error, WorkerDied):
             if self.suspected:
@@ -36,7 +36,7 @@ class RetryPolicy:
                 ) from error
             self._deaths += 1
         if isinstance(error, TransferFailed):
-            self.shunned = attempt.members
+            self.avoided = channel.replicas
         self._interruptions += not isinstance(error, Preempted)
         if self._interruptions == _MAX_INTERRUPTIONS:
             raise Unavailable(

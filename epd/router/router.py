@@ -12,11 +12,11 @@ from epd.frontend.planner import Planner
 from epd.frontend.query import Query
 from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.messages import Decline, Job
-from epd.router.attempt import Attempt, Request
+from epd.router.attempt import AcceptedRequest, Attempt
 from epd.router.encoding import Encoding
-from epd.router.fleet import STAGE_NAMES, Fleet
-from epd.router.members import Member
-from epd.router.pixels import PixelSource, Supplier
+from epd.router.pixels import PixelSource, PixelSupplier
+from epd.router.registry import STAGE_NAMES, WorkerRegistry
+from epd.router.replicas import Replica
 from epd.router.retry import RetryPolicy
 from epd.router.traces import Traces
 
@@ -25,37 +25,37 @@ _STAGES_NEEDED = {"context_only": "P", "generation_only": "D", "context_and_gene
 
 class Router:
     def __init__(self, planner: Planner, pixels: PixelSource, context: int, config: Config) -> None:
-        """Add workers to `fleet`, and `close` when done."""
+        """Add workers to `registry`, and `close` when done."""
         self.planner = planner
         self.pixels = pixels
         self.context = context  # tokens a request, prompt and answer together
         self.traces = Traces()
-        self.fleet = Fleet(self.traces, config)
+        self.registry = WorkerRegistry(self.traces, config)
         self.preemptions = 0
         self._config = config
 
     def close(self) -> None:
-        self.fleet.close()
+        self.registry.close()
 
-    async def accept(self, request_id: str, query: Query) -> Request:
+    async def accept(self, request_id: str, query: Query) -> AcceptedRequest:
         """Plan a request, or refuse it. Nothing is held yet."""
         arrival = time.time()
         plan = await self.planner.plan(query, self.context)
         trace = self.traces.begin(request_id, arrival, plan.prompt)
         self.traces.record_preprocess(request_id, arrival)
-        return Request(request_id, query, plan, arrival, trace)
+        return AcceptedRequest(request_id, query, plan, arrival, trace)
 
-    async def encode(self, request: Request) -> DisaggregatedParams:
+    async def encode(self, request: AcceptedRequest) -> DisaggregatedParams:
         """Only the first stage. The handles stay open for `handle_seconds`."""
-        with self._journey(request, movable=False) as journey:
-            return await journey.encode_only()
+        with self._attempt(request, movable=False) as attempt:
+            return await attempt.encode_only()
 
     def decline(self, params: DisaggregatedParams) -> None:
         """Release handles that will not be used, whoever made them."""
-        for member in self.fleet.ready()[:1]:
-            member.worker.send(Decline(params))
+        for replica in self.registry.ready()[:1]:
+            replica.worker.send(Decline(params))
 
-    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: AcceptedRequest) -> AsyncGenerator[Delta, None]:
         """The answer. Closing the generator stops the work and releases all that it held.
 
         Whatever interrupts an attempt, the next resumes it through prefill. Choices that have
@@ -66,25 +66,25 @@ class Router:
         answers = [Answer(i, self.planner.tokenizer, sampling) for i in range(sampling.n)]
         while going := [answer for answer in answers if not answer.finished]:
             job = self._job(request, going)
-            with self._journey(request, not job.pinned, retry.shunned) as journey:
-                attempt, deltas = journey.attempt, journey.run(job, answers)
+            with self._attempt(request, not job.pinned, retry.avoided) as attempt:
+                channel, deltas = attempt.channel, attempt.run(job, answers)
                 try:
-                    async with AsyncExitStack() as solitude, aclosing(deltas):
+                    async with AsyncExitStack() as isolation, aclosing(deltas):
                         if alone := retry.suspected:
-                            await solitude.enter_async_context(self.fleet.alone(attempt))
+                            await isolation.enter_async_context(self.registry.alone(channel))
                         async for delta in deltas:
                             retry.note_token()
                             if alone and not (alone := retry.suspected):
-                                await solitude.aclose()
+                                await isolation.aclose()
                             yield delta
                 except Interrupted as error:
                     request.interrupted = True
                     self.preemptions += isinstance(error, Preempted)
-                    retry.note(error, attempt)
-                    request.trace.note_setback("interrupted", error)
+                    retry.note(error, channel)
+                    request.trace.note_error("interrupted", error)
 
-    def _check(self, request: Request) -> None:
-        plan, stages = request.plan, self.fleet.stages
+    def _check(self, request: AcceptedRequest) -> None:
+        plan, stages = request.plan, self.registry.stages
         kind = plan.params.request_type
         if absent := [stage for stage in _STAGES_NEEDED[kind] if stage not in stages]:
             able = [name for name, needs in _STAGES_NEEDED.items() if stages >= set(needs)]
@@ -102,7 +102,7 @@ class Router:
                     "encoder to make it. Use a topology with one, such as 1E1P or 1EP."
                 )
 
-    def _check_first_tokens(self, request: Request) -> None:
+    def _check_first_tokens(self, request: AcceptedRequest) -> None:
         params, sampling = request.plan.params, request.query.sampling
         if not params.first_gen_tokens:
             raise HandoverError("generation_only needs the kv_handle and first token of a prefill.")
@@ -114,7 +114,7 @@ class Router:
             raise HandoverError("logprobs are wanted, but prefill was not asked for them.")
         self.planner.defaults.check_tokens(params.first_gen_tokens, "first_gen_tokens")
 
-    def _job(self, request: Request, going: list[Answer]) -> Job:
+    def _job(self, request: AcceptedRequest, going: list[Answer]) -> Job:
         plan, first = request.plan, going[0]
         choices = (first.index,) if first.tokens else tuple(answer.index for answer in going)
         # What a program handed over can be pulled only once.
@@ -123,13 +123,13 @@ class Router:
         return Job(plan.prompt, plan.sampling, rank, choices, tuple(first.tokens), pinned)
 
     @contextmanager
-    def _journey(
-        self, request: Request, movable: bool, shunned: Collection[Member] = ()
+    def _attempt(
+        self, request: AcceptedRequest, movable: bool, avoided: Collection[Replica] = ()
     ) -> Iterator[Attempt]:
         with (
-            self.fleet.attempt(request.id, movable, shunned) as attempt,
-            closing(Supplier(self.pixels, attempt.id)) as supplier,
+            self.registry.open_channel(request.id, movable, avoided) as channel,
+            closing(PixelSupplier(self.pixels, channel.id)) as supplier,
         ):
             record = partial(self.traces.record_preprocess, request.id)
-            encoding = Encoding(attempt, request.plan.media, supplier, record)
-            yield Attempt(request, attempt, self.fleet, encoding, self._config.handle_seconds)
+            encoding = Encoding(channel, request.plan.media, supplier, record)
+            yield Attempt(request, channel, self.registry, encoding, self._config.handle_seconds)

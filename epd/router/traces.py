@@ -10,7 +10,7 @@ from typing import Literal
 
 from epd.protocol.messages import Encoded, Event, NeedPixels, Prefilled, Timed
 from epd.protocol.prompt import Prompt
-from epd.router.links import GATEWAY, Link, Offers
+from epd.router.links import GATEWAY, Link, Producers
 
 _KEPT = 1024
 _CAUSE_CHARACTERS = 300
@@ -51,7 +51,7 @@ class Trace:
     end_ms: float | None = None
     spans: list[TraceSpan] = field(default_factory=list)
     events: list[TraceEvent] = field(default_factory=list)
-    offers: defaultdict[str, Offers] = field(default_factory=lambda: defaultdict(Offers))
+    producers: defaultdict[str, Producers] = field(default_factory=lambda: defaultdict(Producers))
     encoded: set[tuple[str, int]] = field(default_factory=set)  # parts whose pixels were wanted
     prefilled: bool = False
     _tokens: TraceEvent | None = None  # those since the last interruption
@@ -68,7 +68,7 @@ class Trace:
             state = "done"
         except Exception as error:
             state = "failed"
-            self.note_setback("failed", error)
+            self.note_error("failed", error)
             raise
         finally:
             self.state, self.end_ms = state, self.at(time.time())
@@ -80,7 +80,7 @@ class Trace:
             self.events.append(tokens)
         tokens.end_ms, tokens.count = now, (tokens.count or 0) + 1
 
-    def note_setback(self, name: Literal["interrupted", "failed"], error: Exception) -> None:
+    def note_error(self, name: Literal["interrupted", "failed"], error: Exception) -> None:
         now, self._tokens = self.at(time.time()), None
         self.events.append(TraceEvent(name, now, now, cause=str(error)[:_CAUSE_CHARACTERS]))
 
@@ -122,19 +122,19 @@ class Traces:
 
     def observe(self, worker: str, offset: float, event: Event) -> None:
         """Take what matters from a worker's event. Its clock is `offset` seconds ahead."""
-        request_id, _, attempt = event.request_id.rpartition("/")
+        request_id, _, attempt_number = event.request_id.rpartition("/")
         if (trace := self.find(request_id)) is None:
             return
         match event:
             case Timed():
                 trace.note_span(worker, event, offset)
-                self.links.update(dict(trace.offers[attempt].crossings(worker, event)))
+                self.links.update(dict(trace.producers[attempt_number].crossings(worker, event)))
             case NeedPixels():
                 trace.encoded.update((event.mm_hash, index) for index in event.parts)
             case Encoded():
-                trace.offers[attempt].note(worker, event)
+                trace.producers[attempt_number].note(worker, event)
             case Prefilled():
-                trace.offers[attempt].note(worker, event)
+                trace.producers[attempt_number].note(worker, event)
                 trace.note_prefilled(event.cached_tokens)
 
     def record_preprocess(self, request_id: str, start: float) -> None:

@@ -9,7 +9,7 @@ from epd.frontend.answer import Delta
 from epd.frontend.query import Query
 from epd.frontend.tool_calls import CallPiece, Reader
 from epd.protocol.sampling import Logprobs
-from epd.router.attempt import Request
+from epd.router.attempt import AcceptedRequest
 from epd.server.reply import Json, Reply, Service
 from epd.server.schemas import ChatRequest
 from epd.server.tool_use import ToolUse
@@ -42,7 +42,9 @@ class ChatReply(Reply):
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
         return [body.query(chat, logprobs, media_options=body.media_options())]
 
-    def content(self, index: int, request: Request, deltas: Sequence[Delta], whole: bool) -> Json:
+    def content(
+        self, index: int, request: AcceptedRequest, deltas: Sequence[Delta], whole: bool
+    ) -> Json:
         message: Json = {} if index in self._readers else {"role": "assistant"}
         reader, finish = self._readers[index], deltas[-1].finish_reason
         pieces = list(reader.read("".join(delta.text for delta in deltas), last=bool(finish)))

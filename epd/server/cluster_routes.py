@@ -31,7 +31,7 @@ def cluster_routes(
     async def health() -> dict[str, str]:
         if admission.draining:
             raise Unavailable("The server is shutting down.")
-        service.router.fleet.check()
+        service.router.registry.check()
         return {"status": "ok"}
 
     @routes.get("/metrics")

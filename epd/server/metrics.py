@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 from epd.errors import WorkerLost
 from epd.frontend.answer import Delta
 from epd.protocol.messages import Counts
-from epd.router.attempt import Request
-from epd.router.members import Member
+from epd.router.attempt import AcceptedRequest
+from epd.router.replicas import Replica
 from epd.router.router import Router
 from epd.server.history import History
 
@@ -58,14 +58,14 @@ class Metrics(Collector):
         self._waiting = own(Gauge, "num_requests_waiting", "Requests that have none yet.")
         self._first = own(seconds, "time_to_first_token_seconds", "From a request's arrival.")
         self._gap = own(seconds, "inter_token_latency_seconds", "Between a choice's tokens.")
-        self._whole = own(seconds, "e2e_request_latency_seconds", "From arrival to the end.")
+        self._end_to_end = own(seconds, "e2e_request_latency_seconds", "From arrival to the end.")
         self._prompt = own(Counter, "prompt_tokens", "Tokens of prompts that were prefilled.")
         self._generated = own(Counter, "generation_tokens", "Tokens of answers.")
         self._queries = own(Counter, "prefix_cache_queries", "Prompt tokens looked up by prefill.")
         self._hits = own(Counter, "prefix_cache_hits", "Those that it found.")
 
     @contextmanager
-    def watching(self, request: Request) -> Iterator[Callable[[Delta], None]]:
+    def watching(self, request: AcceptedRequest) -> Iterator[Callable[[Delta], None]]:
         """Yields what to call with each of the request's deltas."""
         latest: dict[int, float] = {}  # by choice
 
@@ -84,20 +84,20 @@ class Metrics(Collector):
         self._waiting.inc()
         try:
             yield note
-            self._whole.observe((end := time.time()) - request.arrival)
+            self._end_to_end.observe((end := time.time()) - request.arrival)
             self.history.step(end).finished += 1
         finally:
             (self._running if latest else self._waiting).dec()
 
     async def render(self) -> bytes:
-        async def ask(member: Member) -> None:
+        async def ask(replica: Replica) -> None:
             with suppress(WorkerLost, TimeoutError):
-                counts[member.worker.info.id] = await asyncio.wait_for(
-                    member.worker.counts(), _SCRAPE_SECONDS
+                counts[replica.worker.info.id] = await asyncio.wait_for(
+                    replica.worker.counts(), _SCRAPE_SECONDS
                 )
 
         counts: dict[str, Counts] = {}
-        await asyncio.gather(*map(ask, self._router.fleet.members))
+        await asyncio.gather(*map(ask, self._router.registry.replicas))
         self._counts = counts
         return generate_latest(self._registry)
 
@@ -129,7 +129,7 @@ class Metrics(Collector):
             ]
             yield self._counter(*about, ["worker", "transport"], values)
 
-    def _note_first(self, request: Request, now: float) -> None:
+    def _note_first(self, request: AcceptedRequest, now: float) -> None:
         self._waiting.dec()
         self._running.inc()
         self._first.observe(now - request.arrival)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from epd.frontend.answer import Delta
 from epd.frontend.grammars import grammar_of
 from epd.frontend.query import Query
-from epd.router.attempt import Request
+from epd.router.attempt import AcceptedRequest
 from epd.router.router import Router
 from epd.server.errors import describe
 from epd.server.metrics import Metrics
@@ -36,7 +36,7 @@ class Reply(ABC):
     def __init__(self, service: Service, body: Generating, request_id: str) -> None:
         self.service = service
         self._body = body
-        self._requests: list[Request] = []
+        self._requests: list[AcceptedRequest] = []
         self._generated = 0
         self._head: Json = {
             "id": f"{self.prefix}-{request_id}",
@@ -59,10 +59,12 @@ class Reply(ABC):
         )
 
     @abstractmethod
-    def content(self, index: int, request: Request, deltas: Sequence[Delta], whole: bool) -> Json:
+    def content(
+        self, index: int, request: AcceptedRequest, deltas: Sequence[Delta], whole: bool
+    ) -> Json:
         """A choice's own fields, for its next deltas."""
 
-    def about_prompt(self, request: Request) -> Json:
+    def about_prompt(self, request: AcceptedRequest) -> Json:
         wanted = self._body.return_token_ids
         return {"prompt_token_ids": request.plan.prompt.token_ids} if wanted else {}
 

@@ -17,18 +17,18 @@ _UNPLACED = dict.fromkeys(RankInfo.__slots__) | {"rank": 0}
 async def ranks_of(slot: ReplicaSlot) -> list[dict[str, Any]]:
     """One entry a rank. Rank 0 decides for all, so they show what it holds."""
     head = {"id": slot.id, "role": slot.role}
-    if (member := slot.member) is None:
+    if (replica := slot.replica) is None:
         return [{**head, "state": "starting", **_UNPLACED, **asdict(Load())}]
     state, load = "dead", Load()
     with suppress(WorkerLost, TimeoutError):
-        load, state = await asyncio.wait_for(member.worker.load(), _STATUS_SECONDS), member.state
-    info = member.worker.info
+        load, state = await asyncio.wait_for(replica.worker.load(), _STATUS_SECONDS), replica.state
+    info = replica.worker.info
     facts = {"transport": info.transports.best, **asdict(load)}
     return [{**head, "state": state, **asdict(rank), **facts} for rank in info.ranks]
 
 
 async def counts_of(slot: ReplicaSlot) -> Counts | None:
     with suppress(WorkerLost, TimeoutError):
-        if slot.member:
-            return await asyncio.wait_for(slot.member.worker.counts(), _STATUS_SECONDS)
+        if slot.replica:
+            return await asyncio.wait_for(slot.replica.worker.counts(), _STATUS_SECONDS)
     return None

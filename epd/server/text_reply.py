@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from epd.errors import RequestError
 from epd.frontend.answer import Delta
 from epd.frontend.query import Query, Text
-from epd.router.attempt import Request
+from epd.router.attempt import AcceptedRequest
 from epd.server.reply import Json, Reply, Service
 from epd.server.schemas import CompletionRequest
 
@@ -25,10 +25,12 @@ class TextReply(Reply):
             raise RequestError("echo with logprobs is not supported: prompts get none.", "echo")
         return [body.query(prompt, body.logprobs) for prompt in body.prompts()]
 
-    def about_prompt(self, request: Request) -> Json:
+    def about_prompt(self, request: AcceptedRequest) -> Json:
         return {}  # each choice has its own prompt
 
-    def content(self, index: int, request: Request, deltas: Sequence[Delta], whole: bool) -> Json:
+    def content(
+        self, index: int, request: AcceptedRequest, deltas: Sequence[Delta], whole: bool
+    ) -> Json:
         first = index not in self._lengths
         text = self._prompt_text(request) if first and self._completion.echo else ""
         before, offsets = self._lengths.get(index, 0), []
@@ -39,7 +41,7 @@ class TextReply(Reply):
         content = {"text": text, "logprobs": self._logprobs(deltas, offsets)}
         return content | (super().about_prompt(request) if first else {})
 
-    def _prompt_text(self, request: Request) -> str:
+    def _prompt_text(self, request: AcceptedRequest) -> str:
         if isinstance(prompt := request.query.prompt, Text):
             return prompt.text
         tokenizer = self.service.router.planner.tokenizer

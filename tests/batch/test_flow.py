@@ -58,7 +58,7 @@ def test_a_server_that_goes_away_stops_the_batch_and_fails_no_entry(tiny, server
 
         def leave():
             doomed.uvicorn.should_exit = True
-            wait_until(lambda: doomed.router.fleet._closed)
+            wait_until(lambda: doomed.router.registry._closed)
 
         doomed.local["EPD0"].compute.after = 12, leave
         with pytest.raises(Unavailable, match="run the same command"):

@@ -138,9 +138,9 @@ def test_health_fails_while_a_stages_only_worker_is_silent(tiny):
 
 def test_scaling_down_takes_the_silent_replica_first(tiny):
     with serve_locally(tiny, "1EP2D") as server:
-        oldest = next(m for m in server.router.fleet.members if m.role == "D")
+        oldest = next(m for m in server.router.registry.replicas if m.role == "D")
         oldest.worker.answers_pings = False
-        wait_until(lambda: oldest.silent)
+        wait_until(lambda: oldest.unresponsive)
         shape = server.post("/cluster/scale", topology="1EP1D").json()
         assert oldest.worker.info.id not in [worker["id"] for worker in shape["workers"]]
 
@@ -189,15 +189,15 @@ def test_a_request_that_waits_for_a_drained_stage_does_not_hold_up_the_next_drai
     messages = ask(noise(), "?")
     with serve_locally(tiny, recovery_seconds=40) as server, ThreadPoolExecutor(2) as pool:
         server.launcher.room = 1
-        fleet, encoder = server.router.fleet, server.local["E0"]
+        registry, encoder = server.router.registry, server.local["E0"]
         with encoder.compute.shut() as gate:
             first = pool.submit(server.chat, ask(noise(), "?"))
             assert gate.reached.wait(30)
             scaling = pool.submit(server.post, "/cluster/scale", topology="1EPD")
-            wait_until(lambda: not fleet.ready("E"))
+            wait_until(lambda: not registry.ready("E"))
             with ThreadPoolExecutor(1) as more:
                 answer = more.submit(server.answer, messages)
-                wait_until(lambda: fleet._waiting)
+                wait_until(lambda: registry._waiting)
                 gate._open.set()
                 assert answer.result(30) == tiny_oracle.greedy(messages)
         assert (scaling.result().status_code, bool(first.result().choices)) == (200, True)

@@ -5,7 +5,7 @@ import yaml
 from pydantic import ValidationError
 from ray._private import state
 
-from epd.cluster.placement import Needs, amounts_of, in_units, pack, shortfall
+from epd.cluster.placement import DemandTable, amounts_of, in_units, pack, shortfall
 from epd.cluster.reservations import Reservations
 from epd.config import Config
 from epd.config_file import load_config
@@ -18,11 +18,11 @@ GIB = 1 << 30
 
 def bundles(gpus, **settings):
     config = Config(**settings)
-    return pack(Needs(config, gpus).of_all(config.replicas))
+    return pack(DemandTable(config, gpus).of_all(config.replicas))
 
 
 def shares(packed):
-    return [[(need.role, need.num_gpus) for need in bundle.members] for bundle in packed]
+    return [[(demand.role, demand.num_gpus) for demand in bundle.members] for bundle in packed]
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,9 @@ def test_a_replicas_ranks_are_one_bundle_and_the_others_share_what_is_left():
 
 
 def test_a_role_that_scaling_brings_in_gets_its_stages_share():
-    split = Needs(load_config(ROOT / "configs/one-gpu.yaml"), 1)
+    split = DemandTable(load_config(ROOT / "configs/one-gpu.yaml"), 1)
     assert [split.of(role).num_gpus for role in ("EP", "EPD")] == [0.5, 1]
-    assert Needs(Config(topology="1EPD"), 1).of("D").num_gpus == 0.3333
+    assert DemandTable(Config(topology="1EPD"), 1).of("D").num_gpus == 0.3333
 
 
 def test_a_role_that_scaling_brings_in_follows_its_stages_unless_it_is_named():
@@ -63,12 +63,14 @@ def test_a_role_that_scaling_brings_in_follows_its_stages_unless_it_is_named():
         "P": {"num_cpus": 7},
     }
     roles["PD"]["tensor_parallel_size"] = 3
-    needs = Needs(Config(topology="1E1PD", roles=roles), 0)
-    assert [(needs.of(role).ranks, amounts_of(needs.of(role).each)) for role in ("EPD", "D")] == [
+    demands = DemandTable(Config(topology="1E1PD", roles=roles), 0)
+    assert [
+        (demands.of(role).ranks, amounts_of(demands.of(role).each)) for role in ("EPD", "D")
+    ] == [
         (3, {"CPU": 5, "memory": 3 * GIB, "fast": 1}),
         (3, {"CPU": 2, "memory": 2 * GIB, "fast": 1}),
     ]
-    assert (needs.of("P").ranks, amounts_of(needs.of("P").each)["CPU"]) == (1, 7)
+    assert (demands.of("P").ranks, amounts_of(demands.of("P").each)["CPU"]) == (1, 7)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +94,9 @@ def test_a_shared_gpu_that_has_no_cpu_left_says_so(monkeypatch):
     monkeypatch.setattr(state, "available_resources_per_node", lambda: {"head": {"CPU": 9}})
     monkeypatch.setattr(state.state, "get_max_resources_from_cluster_config", lambda: None)
     config = Config(roles={role: {"num_gpus": 0.25, "num_cpus": 1} for role in "EPD"})
-    needs, reservations = Needs(config, 1), Reservations()
-    reservations._groups = dict.fromkeys(pack(needs.of_all(config.replicas)))
-    assert "room for E, but keeps only the CPU" in reservations.lack([needs.of("E")])
+    demands, reservations = DemandTable(config, 1), Reservations()
+    reservations._groups = dict.fromkeys(pack(demands.of_all(config.replicas)))
+    assert "room for E, but keeps only the CPU" in reservations.lack([demands.of("E")])
 
 
 def test_fractions_with_tensor_parallelism_are_refused():
@@ -138,7 +140,7 @@ def test_a_rank_above_its_budget_is_refused(settings, share):
 
 def test_the_eight_gpu_config_fills_one_node():
     config = load_config(ROOT / "configs/eight-gpus.yaml")
-    packed = pack(Needs(config, 8).of_all(config.replicas))
+    packed = pack(DemandTable(config, 8).of_all(config.replicas))
     assert [amounts_of(bundle.size)["GPU"] for bundle in packed] == [1, 1, 2, 2, 2]
     assert shortfall(packed, [in_units({"GPU": 8, "CPU": 64})]) is None
 
@@ -156,4 +158,4 @@ def test_a_lack_is_none_if_the_autoscaler_can_make_it_up(monkeypatch, most, wait
     monkeypatch.setattr(state, "available_resources_per_node", lambda: {"head": {"CPU": 2}})
     monkeypatch.setattr(state.state, "get_max_resources_from_cluster_config", lambda: most)
     config = Config(roles={role: {"num_gpus": 1} for role in "EPD"})
-    assert (Reservations().lack(Needs(config, 0).of_all(config.replicas)) is None) == waits
+    assert (Reservations().lack(DemandTable(config, 0).of_all(config.replicas)) is None) == waits

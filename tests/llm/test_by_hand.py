@@ -83,8 +83,8 @@ def test_one_batch_mixes_text_a_fresh_prefill_and_a_request_from_another_worker(
     encoder, prefiller, _ = stages
     llm, conversations = start(model, "1PD"), [ask("Only text."), fresh(), fresh()]
     text, encoded, other = encoder.generate(conversations)
-    [member] = llm._session.router.fleet.members
-    worker, generation = member.worker, member.worker.pipeline._generation
+    [replica] = llm._session.router.registry.replicas
+    worker, generation = replica.worker, replica.worker.pipeline._generation
     with ThreadPoolExecutor(2) as pool, worker.compute.shut() as gate:
         received = pool.submit(llm.generate, prefill(prefiller, other), GREEDY)
         assert gate.reached.wait(30)

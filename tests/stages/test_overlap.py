@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from epd.protocol.messages import Encode, Reserve, SupplyPixels
-from epd.router.affinity import deal
-from epd.router.members import Member
+from epd.router.affinity import assign_parts
+from epd.router.replicas import Replica
 from tests.support.endpoint import answer_of, wait_until
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
@@ -40,9 +40,9 @@ def tokens_prefilled(worker):
     ],
 )
 def test_parts_are_dealt_in_runs_so_that_all_encoders_end_together(backlogs, cached, expected):
-    encoders = [Member(SimpleNamespace(), work={None: backlog}) for backlog in backlogs]
+    encoders = [Replica(SimpleNamespace(), work={None: backlog}) for backlog in backlogs]
     encoders[0].remember(("hash", index) for index in cached)
-    shares = deal({("hash", index): 1 for index in range(5)}, encoders)
+    shares = assign_parts({("hash", index): 1 for index in range(5)}, encoders)
     assert [[index for _, index in shares.get(e, ())] for e in encoders] == expected
 
 

@@ -5,7 +5,7 @@ from tests.support.endpoint import wait_until
 
 def held(owner):
     session = owner._session
-    loads = [session.wait(member.worker.load()) for member in session.router.fleet.members]
+    loads = [session.wait(replica.worker.load()) for replica in session.router.registry.replicas]
     return sum(
         load.running + load.leases + load.kv_blocks_held + load.encoder_cache_bytes_held
         for load in loads

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from fastapi.dependencies import models as fastapi_caches
 
-from epd.cluster.deployment import Blueprint, Deployment
+from epd.cluster.deployment import Deployment, DeploymentSpec
 from epd.cluster.group import Group
 from epd.config import Config
 from epd.errors import WorkerLost
@@ -161,13 +161,13 @@ class LocalWorker:
 
 
 class LocalLauncher:
-    def __init__(self, blueprint, folder):
+    def __init__(self, spec, folder):
         self.workers = {}  # the latest of each id
         self.started = []
         self.room = 1000  # for so many workers
         self.launch = Gate()
         self.on_start = lambda worker: None
-        self._blueprint, self._folder = blueprint, folder
+        self._spec, self._folder = spec, folder
         self._running, self._stopping = set(), []
 
     def lack(self, replicas, instead):
@@ -182,7 +182,7 @@ class LocalLauncher:
             self.launch()
             return LocalWorker(model.family, model.config, worker_id, role, self._folder)
 
-        model = self._blueprint
+        model = self._spec
         self.workers[worker_id] = worker = await asyncio.to_thread(load)
         self.started.append(worker)
         self.on_start(worker)
@@ -202,16 +202,16 @@ class LocalLauncher:
 
 
 @contextmanager
-def deploy_locally(blueprint):
+def deploy_locally(spec):
     """In place of `epd.cluster.deployment.deploy`."""
-    config, planner = blueprint.config, blueprint.planner
+    config, planner = spec.config, spec.planner
     with ExitStack() as stack:
         stack.callback(_stopped.set)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pixels = stack.enter_context(closing(PixelSource(planner.items, config)))
-        launcher = stack.enter_context(closing(LocalLauncher(blueprint, folder)))
-        yield Deployment(config, Router(planner, pixels, blueprint.context, config), launcher)
+        launcher = stack.enter_context(closing(LocalLauncher(spec, folder)))
+        yield Deployment(config, Router(planner, pixels, spec.context, config), launcher)
 
 
 @contextmanager
@@ -219,7 +219,7 @@ def serve_locally(model, topology="1E1P1D", **settings):
     """Yields an Endpoint, whose `local` has the workers by id. Checks that nothing stays held."""
     config = Config(model=str(model), topology=topology, **SETTINGS | settings)
     with ExitStack() as stack:
-        deployment = stack.enter_context(deploy_locally(Blueprint(config)))
+        deployment = stack.enter_context(deploy_locally(DeploymentSpec(config)))
         listener = stack.enter_context(bind(config.host, 0))
         started = queue.Queue()
 

@@ -27,10 +27,10 @@ _UNREAD_EVENTS = 4096
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class Replica:
     worker: WorkerClient
     state: Literal["ready", "draining", "dead"] = "ready"
-    silent: bool = False  # it is late to answer, and perhaps dead
+    unresponsive: bool = False  # it is late to answer, and perhaps dead
     work: dict["AttemptChannel", int] = field(default_factory=dict)  # who may hold something here
     chosen: int = 0  # when it last was
     clock: Clock = field(default_factory=Clock)
@@ -70,35 +70,36 @@ class AttemptChannel:
     Only `receive` raises, so a token that an answer has taken always reaches the client.
     """
 
-    def __init__(self, attempt_id: str, movable: bool, shunned: frozenset[Member]) -> None:
+    def __init__(self, attempt_id: str, movable: bool, avoided: frozenset[Replica]) -> None:
         self.id = attempt_id
         self.movable = movable  # whether another attempt could take over
-        self.shunned = shunned  # the workers of an earlier one, between which a pull failed
-        self.members: set[Member] = set()  # every one that it has used
+        self.avoided = avoided  # the workers of an earlier one, between which a pull failed
+        self.replicas: set[Replica] = set()  # every one that it has used
         self.error: BaseException | None = None
-        self.on_encoder_event: Callable[[Member, NeedPixels | Encoded], None] = lambda *_: None
-        self._first_commands: dict[Member, int] = {}
+        self.on_encoder_event: Callable[[Replica, NeedPixels | Encoded], None] = lambda *_: None
+        self._first_commands: dict[Replica, int] = {}
         self._reserved = asyncio.Event()  # or failed
         self._inbox: asyncio.Queue[Event] = asyncio.Queue()
 
-    def join(self, member: Member, work: int) -> Member:
+    def join(self, replica: Replica, work: int) -> Replica:
         """From now on the attempt counts as the worker's load, and fails if the worker dies."""
-        if member.state == "dead":
-            self.fail(WorkerLost(f"{member.worker.info.id} died."))
+        if replica.state == "dead":
+            self.fail(WorkerLost(f"{replica.worker.info.id} died."))
         elif not self.error:
-            member.work[self] = work
-            self.members.add(member)
-        return member
+            replica.work[self] = work
+            self.replicas.add(replica)
+        return replica
 
-    def send(self, member: Member, command: Order | Stop) -> None:
-        if self in member.work:
-            member.worker.send(command)
-            self._first_commands.setdefault(member, member.worker.sent)
+    def send(self, replica: Replica, command: Order | Stop) -> None:
+        if self in replica.work:
+            replica.worker.send(command)
+            self._first_commands.setdefault(replica, replica.worker.sent)
 
-    def reached(self, member: Member) -> bool:
+    def reached(self, replica: Replica) -> bool:
         """Whether the worker is known to have taken it up."""
         return (
-            member in self._first_commands and self._first_commands[member] <= member.worker.taken
+            replica in self._first_commands
+            and self._first_commands[replica] <= replica.worker.taken
         )
 
     async def reservation(self, seconds: float | None) -> None:
@@ -115,9 +116,9 @@ class AttemptChannel:
             raise event.error
         return event
 
-    def hear(self, member: Member, event: Event) -> None:
+    def on_event(self, replica: Replica, event: Event) -> None:
         if isinstance(event, NeedPixels | Encoded):
-            self.on_encoder_event(member, event)
+            self.on_encoder_event(replica, event)
         else:
             self.deliver(event)
 
@@ -139,13 +140,13 @@ class AttemptChannel:
             self._inbox.put_nowait(Failed(self.id, error))
             self.keep_only()
 
-    def hand_over(self, member: Member, seconds: float) -> None:
+    def hand_over(self, replica: Replica, seconds: float) -> None:
         """Leave its leases on the worker to whoever gets their handles, for so long."""
-        if member.work.pop(self, None) is not None:
-            member.worker.send(Renew((self.id,), seconds))
+        if replica.work.pop(self, None) is not None:
+            replica.worker.send(Renew((self.id,), seconds))
 
-    def keep_only(self, *needed: Member) -> None:
+    def keep_only(self, *needed: Replica) -> None:
         """Release what the attempt holds on every other worker."""
-        for member in self.members.difference(needed):
-            if member.work.pop(self, None) is not None and member.state != "dead":
-                member.worker.send(Release(self.id))
+        for replica in self.replicas.difference(needed):
+            if replica.work.pop(self, None) is not None and replica.state != "dead":
+                replica.worker.send(Release(self.id))
