@@ -4,9 +4,8 @@ import logging
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -128,10 +127,13 @@ class RankActor:
         return self._pipe is not None
 
     def events(self, piped: bool) -> Iterator[list[Event]]:
-        """`piped` if the gateway reads the pipe. This then brings only the error that ends it."""
-        with self._pipe or nullcontext():
-            if piped and self._pipe:
-                self._worker.divert(partial(pipe.send, self._pipe))
+        """The worker's events. If `piped`, they take the pipe, and this only raises at the end."""
+        with ExitStack() as stack:
+            if self._pipe:
+                stack.enter_context(self._pipe)
+                if piped:
+                    stack.callback((sender := pipe.Sender(self._pipe)).flush)
+                    self._worker.divert(sender.send)
             yield from self._worker.events()
 
     def load(self) -> Load:

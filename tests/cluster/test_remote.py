@@ -2,13 +2,16 @@
 
 import asyncio
 import errno
+import select
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from epd.cluster import pipe
 from epd.cluster.actor import RankActor
 from epd.cluster.remote import RemoteWorker
 from epd.errors import WorkerLost
@@ -85,3 +88,25 @@ def test_events_take_the_stream_if_the_gateway_cannot_accept_the_pipe(monkeypatc
     monkeypatch.setattr(socket.socket, "accept", mock.Mock(side_effect=refusal))
     backlog = [Token("a", 0, 7, None, None)]
     assert heard_of(backlog) == backlog
+
+
+def test_a_gateway_that_does_not_read_stalls_no_command():
+    backlog = [Token("a", index, 7, None, None) for index in range(5000)]
+    with mock.patch("epd.cluster.actor.tune_process"):
+        actor = RankActor("D0", None, 0)
+    actor._worker = worker = Worker(Echo(), mock.Mock())
+    actor._pipe, gateway = socket.socketpair()
+
+    async def read():
+        return [event async for events in pipe.receive(gateway) for event in events]
+
+    with ThreadPoolExecutor(3) as pool:
+        ending = pool.submit(list, actor.events(piped=True))
+        worker.submit(backlog[:1])
+        assert select.select([gateway], [], [], 30)[0]
+        submitted = wait([pool.submit(worker.submit, backlog[1:])], timeout=5).done
+        heard = pool.submit(asyncio.run, read())
+        worker.stop()
+    assert submitted
+    assert heard.result() == backlog
+    assert isinstance(ending.exception(), WorkerLost)
