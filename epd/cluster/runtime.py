@@ -6,16 +6,15 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
 import ray
-from ray._private import services
+from ray._private import node, ray_constants, services
 
 from epd.errors import ConfigError
 
@@ -29,13 +28,13 @@ _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "UCX_NET_DEVICES": "lo",  # NIXL otherwise listens on every interface
 }
-# Only the dashboard would show what these collect, and they take time from decode.
+# Ray's metrics and task events take time from decode, and only its dashboard would show them.
 _UNWATCHED = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 
 
 @dataclass(slots=True)
 class _Runtime:
-    """Ray is one for the process, so the last deployment to end stops it."""
+    """A process has one Ray runtime. Deployments share it, and the last to end stops it."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     stack: ExitStack = field(default_factory=ExitStack)
@@ -50,16 +49,16 @@ _runtime = _Runtime()
 def ray_runtime(
     address: str | None, dashboard: bool
 ) -> Iterator[Callable[[], AbstractContextManager[object]]]:
-    """A program that has started Ray itself keeps it. In a Ray job, RAY_ADDRESS is set.
+    """Start or join Ray, unless the program has done so. In a Ray job, RAY_ADDRESS is set.
 
-    It yields a context in which this process has the network settings of the workers.
+    Yields a context manager within which this process has the network settings of the workers.
     """
     try:
         with _runtime.lock:
             _runtime.users += 1
             if not ray.is_initialized():
                 _start(address or os.environ.get("RAY_ADDRESS"), dashboard)
-        yield partial(mock.patch.dict, os.environ, _LOCAL_ONLY if _runtime.embedded else {})
+        yield partial(_environment, _LOCAL_ONLY if _runtime.embedded else {})
     finally:
         with _runtime.lock:
             _runtime.users -= 1
@@ -84,7 +83,7 @@ def _start(address: str | None, dashboard: bool) -> None:
 
 
 def _reap_if_killed(processes: list[psutil.Process]) -> None:
-    """Ray's agents would outlive a SIGKILL of this process, so a shell waits for it to end."""
+    """Ray's agents would outlive a SIGKILL of this process, so a shell kills them when it ends."""
     agents = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -96,7 +95,7 @@ def _reap_if_killed(processes: list[psutil.Process]) -> None:
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray ends the processes that it started, but not theirs: its agents can linger."""
+    """Ray ends the processes that it started, but not their children, such as its agents."""
     family = list(started)
     for process in started:
         with suppress(psutil.NoSuchProcess):
@@ -131,18 +130,18 @@ def _join(address: str) -> None:
 
 def _embed(dashboard: bool) -> None:
     with ExitStack() as stack:
-        # At Ray's own 15, any busy program on a laptop would leave the workers almost no time.
+        # At Ray's default niceness of 15, any other busy program would starve the workers.
         niceness = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
-        stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY, RAY_worker_niceness=niceness))
-        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(_environment(_LOCAL_ONLY | {"RAY_worker_niceness": niceness}))
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # A signal to our process group must not end Ray before the requests have drained.
         apart = partial(services.ConsolePopen, start_new_session=True)
-        stack.enter_context(mock.patch.object(services, "ConsolePopen", apart))
+        stack.enter_context(_replaced(services, "ConsolePopen", apart))
         if not dashboard:
-            stack.enter_context(mock.patch.dict(os.environ, _UNWATCHED))
+            stack.enter_context(_environment(_UNWATCHED))
             # Told to have no dashboard, Ray still starts its process, which then asks the cloud
             # providers' metadata addresses who hosts it. No option turns that off.
-            stack.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            stack.enter_context(_replaced(node.Node, "start_api_server", lambda *_, **__: None))
         try:
             context = ray.init("local", include_dashboard=dashboard, logging_level=logging.ERROR)
         except ImportError as error:
@@ -151,6 +150,30 @@ def _embed(dashboard: bool) -> None:
         logger.info("Ray's dashboard is at http://%s", context.dashboard_url)
 
 
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the block. Whatever else the block changes is undone too."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Override one of Ray's internals for the block. Raises if this Ray has no such name."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def own_address() -> str:
-    """By which the cluster's other nodes know this one."""
+    """The address at which the cluster's other nodes reach this node."""
     return str(ray.util.get_node_ip_address())
