@@ -23,10 +23,10 @@ _STABLE_SECONDS = 60  # a replica that has lived so long is replaced without del
 
 class Launcher(Protocol):
     def lack(self, replicas: Mapping[Role, int], instead: bool) -> str | None:
-        """What keeps these from running beside, or `instead` of, those that run."""
+        """Why the replicas would not fit beside, or `instead` of, the running ones, or None."""
 
     async def plan(self, replicas: Mapping[Role, int]) -> None:
-        """Reserve places for them together, or raise ConfigError."""
+        """Reserve resources for all the replicas, or raise ConfigError."""
 
     async def start(self, worker_id: str, role: Role) -> tuple[WorkerClient, int | None]:
         """A loaded worker, and how many tokens its KV pool holds."""
@@ -42,8 +42,9 @@ class ReplicaSlot:
     role: Role
     replica: Replica | None = None
     starting: asyncio.Task[None] | None = None
-    since: float = 0.0
-    failures: int = 0  # in quick succession
+    since: float = 0.0  # when its latest worker became ready
+    kv_tokens: int | None = None  # of its latest worker's pool
+    failures: int = 0  # deaths and failed starts in quick succession
     closing: bool = False
 
 
@@ -90,6 +91,7 @@ class Supervisor:
                 counts = self._counts()
                 order = sorted(counts, key=lambda role: ("EPD".index(role[0]), len(role)))
                 self.topology = "".join(f"{counts[role]}{role}" for role in order)
+                self._update_context()
 
     def close(self) -> None:
         for change in self._changes:
@@ -100,11 +102,11 @@ class Supervisor:
                 slot.starting.cancel()
 
     def _surplus(self, counts: Mapping[Role, int]) -> list[ReplicaSlot]:
-        """Of each role, those without a worker that answers, and then the newest."""
+        """The slots to remove: first those without a responsive worker, and then the newest."""
         slots = sorted(
-            self.slots, key=lambda p: (bool(p.replica and not p.replica.unresponsive), -p.since)
+            self.slots, key=lambda s: (bool(s.replica and not s.replica.unresponsive), -s.since)
         )
-        return [p for role, n in counts.items() for p in [p for p in slots if p.role == role][:n]]
+        return [s for role, n in counts.items() for s in [s for s in slots if s.role == role][:n]]
 
     async def _restore(self, running: Counter[Role]) -> None:
         """Go back to what ran before a change that failed half way."""
@@ -133,16 +135,26 @@ class Supervisor:
 
     async def _start_worker(self, slot: ReplicaSlot) -> None:
         worker, kv_tokens = await self._launcher.start(slot.id, slot.role)
-        slot.replica, slot.since = self._registry.add(worker), time.monotonic()
-        if kv_tokens and kv_tokens < self._router.context:
-            # Any request that is accepted must be able to finish with a pool to itself.
+        slot.replica, slot.since = self._registry.add(worker, kv_tokens), time.monotonic()
+        slot.kv_tokens = kv_tokens
+        self._update_context()
+
+    def _update_context(self) -> None:
+        """Offer no more context than the smallest KV pool holds, so any request can finish."""
+        router, old = self._router, self._router.context
+        pools = {slot.id: slot.kv_tokens for slot in self.slots if slot.kv_tokens}
+        # A slot that has had no worker yet may get a small pool, so the context does not grow.
+        settled = self.slots and all(slot.since for slot in self.slots)
+        router.context = min([router.max_context if settled else old, *pools.values()])
+        if router.context < old:
             logger.warning(
                 "The context is lowered from %s to %s tokens, which is what %s's KV pool holds.",
-                f"{self._router.context:,}",
-                f"{kv_tokens:,}",
-                slot.id,
+                f"{old:,}",
+                f"{router.context:,}",
+                min(pools, key=pools.__getitem__),
             )
-            self._router.context = kv_tokens
+        elif router.context > old:
+            logger.info("The context is raised to %s tokens.", f"{router.context:,}")
 
     async def _remove_slot(self, slot: ReplicaSlot) -> None:
         slot.closing = True
@@ -162,7 +174,9 @@ class Supervisor:
     def _replace(self, replica: Replica) -> None:
         for slot in self.slots:
             if slot.replica is replica:
-                self._stop_worker(slot)  # if it is only frozen, this ends it before it can wake
+                self._stop_worker(slot)  # a worker that is only frozen must not wake again
+                if self._registry.quarantine.reserves(replica):
+                    slot.failures = 0  # a trial expects deaths, and other requests wait for its end
                 if not slot.closing:
                     slot.starting = asyncio.create_task(self._restart_worker(slot))
 

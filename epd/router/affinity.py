@@ -28,7 +28,7 @@ def assign_parts(parts: Parts, encoders: Sequence[Replica]) -> dict[Replica, Par
     new = {key: _ENCODE_WORK * n for key, n in parts.items() if key not in owners}
     backlogs, quotas = {e: e.backlog for e in encoders}, Counter[Replica]()
     for work in new.values():
-        quotas[min(encoders, key=lambda e: (backlogs[e] + quotas[e], e.chosen))] += work
+        quotas[min(encoders, key=lambda e: (backlogs[e] + quotas[e], e.last_chosen))] += work
     takers, ends = list(quotas), list(accumulate(quotas.values()))
     for (key, work), end in zip(new.items(), accumulate(new.values()), strict=True):
         owners[key] = takers[bisect_left(ends, end - work / 2)]

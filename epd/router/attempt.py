@@ -27,7 +27,7 @@ from epd.router.registry import WorkerRegistry
 from epd.router.replicas import AttemptChannel, Replica
 from epd.router.traces import Trace
 
-_RESERVATION_SECONDS = 1.0  # how long prefill may hold KV for which decode has not made room
+_RESERVATION_SECONDS = 1.0  # how long prefill may hold KV for which decode has reserved no blocks
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 
@@ -39,13 +39,13 @@ class AcceptedRequest:
     plan: Plan
     arrival: float
     trace: Trace
-    cached_tokens: int | None = None  # what its first prefill found
+    cached_tokens: int | None = None  # prefix cache hits of its first prefill
     interrupted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """All take memory in the order E, D, P, so no two requests can wait for each other."""
+    """Every attempt takes memory in the order encode, decode, prefill, which rules out deadlock."""
 
     request: AcceptedRequest
     channel: AttemptChannel
@@ -73,8 +73,8 @@ class Attempt:
     async def _prefill_only(
         self, job: Job, answers: Sequence[Answer]
     ) -> AsyncGenerator[Delta, None]:
-        """KV is handed over also for a `max_tokens` of 1, since the next stage's may be larger."""
-        prefiller = await self._embeddings()
+        """KV is handed over even if `max_tokens` is 1, since the decode call may ask for more."""
+        prefiller = await self._start_encoding()
         longer = replace(job.sampling, max_tokens=max(job.sampling.max_tokens, 2))
         longer_job = replace(job, sampling=longer)
         prefilled = await self._prefill(prefiller, longer_job, _external_consumer(prefiller))
@@ -86,7 +86,7 @@ class Attempt:
     async def _decode_only(
         self, job: Job, answers: Sequence[Answer]
     ) -> AsyncGenerator[Delta, None]:
-        """The first tokens wait for the second, so that a wrong hand-over raises before any."""
+        """Prefill's tokens are held until decode's first, so a bad hand-over raises before any."""
         params, decoder = self.request.plan.params, await self._choose_decoder(job)
         logprobs = params.first_gen_log_probs if job.sampling.logprobs is not None else ()
         firsts = [
@@ -94,18 +94,21 @@ class Attempt:
             for i, token in enumerate(params.first_gen_tokens)
         ]
         deltas = [self._delta(answers, token) for token in firsts]
-        if self._hand_to(decoder, job, params, answers):
+        if self._start_decode(decoder, job, params, answers):
             deltas.append(await self._next(decoder, answers))
         else:
             decoder.worker.send(Decline(params))
         for delta in deltas:
             yield delta
-        while _unfinished_choices(job, answers):
-            yield await self._next(decoder, answers)
+        unfinished = len(_unfinished_choices(job, answers))
+        while unfinished:
+            delta = await self._next(decoder, answers)
+            unfinished -= answers[delta.index].finished
+            yield delta
 
     async def _end_to_end(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
         channel = self.channel
-        prefiller = await self._embeddings()
+        prefiller = await self._start_encoding()
         decoder = await self._reserve(job, prefiller)
         consumer = None if decoder is prefiller else Consumer(decoder.transports)
         prefilled = await self._prefill(prefiller, job, consumer)
@@ -113,23 +116,26 @@ class Attempt:
         channel.join(decoder, DECODE_WORK * len(job.choices))
         deltas = [self._delta(answers, token) for token in prefilled.tokens]
         if prefilled.handover:
-            self._hand_to(decoder, job, prefilled.handover, answers)
+            self._start_decode(decoder, job, prefilled.handover, answers)
         else:
             for token in prefilled.tokens:
                 self._stop_if_finished(decoder, token, answers)
         for delta in deltas:
             yield delta
-        if _unfinished_choices(job, answers):
-            if consumer:
-                await channel.reservation(_RESERVATION_SECONDS)
+        unfinished = len(_unfinished_choices(job, answers))
+        if unfinished and consumer:
+            await channel.reservation(_RESERVATION_SECONDS)
+        pulling = True  # prefill keeps its KV until decode's first token shows that it was pulled
+        while unfinished:
             delta = await self._next(decoder, answers)
-            channel.keep_only(decoder)
+            unfinished -= answers[delta.index].finished
+            if pulling:
+                pulling = False
+                channel.keep_only(decoder)
             yield delta
-        while _unfinished_choices(job, answers):
-            yield await self._next(decoder, answers)
 
-    async def _embeddings(self) -> Replica:
-        """Choose the prefill worker, and set encoders to the items that it will lack."""
+    async def _start_encoding(self) -> Replica:
+        """Choose the prefill worker, and start encoding the items that it has not cached."""
         plan, prefix = self.request.plan, Prefix(self.request.plan.prompt)
         prefiller = await self.registry.choose(self.channel, "P", prefix.work)
         prefiller.remember(prefix.keys)
@@ -137,9 +143,10 @@ class Attempt:
         if missing and "E" in prefiller.role:
             await self.encoding.run({prefiller: parts_of(missing)}, None)
             return prefiller
-        if self.channel.movable and not self.request.interrupted:  # or a wrong hint would recur
+        # A retry does not trust the cache hints, since a wrong hint may be why it is needed.
+        if self.channel.movable and not self.request.interrupted:
             missing = [item for item in missing if not prefiller.may_have(item.mm_hash)]
-        if missing and "E" in self.registry.stages:  # otherwise prefill names an item that it lacks
+        if missing and "E" in self.registry.stages:  # with no encoder, prefill raises MissingItem
             shares = await self._choose_encoders(missing)
             await self.encoding.begin(shares, Consumer(prefiller.transports))
         return prefiller
@@ -156,12 +163,12 @@ class Attempt:
         )
 
     async def _reserve(self, job: Job, prefiller: Replica) -> Replica:
-        """Find the decoder first, so that prefill never fills with KV that no one can take."""
+        """Reserve decode's blocks first, so that prefill never fills with KV that has no taker."""
         if "D" in prefiller.role or len(job.generated) + 1 == job.sampling.max_tokens:
             return prefiller
         decoder = await self._choose_decoder(job)
         self.channel.send(decoder, Reserve(self.channel.id, job))
-        # One that has nothing else will say yes, so prefill need not wait a round trip to hear it.
+        # If the decoder is idle, prefill starts before the reservation is confirmed.
         if len(decoder.work) > 1 or self.request.interrupted or job.pinned:
             await self.channel.reservation(None)
         return decoder
@@ -182,10 +189,11 @@ class Attempt:
         if self.request.cached_tokens is None:
             self.request.cached_tokens = prefilled.cached_tokens
         if (given := self.request.query.params) and given.ec_items:
-            prefiller.worker.send(Decline(given))  # or those that a cache spared would stay held
+            # Release the embeddings that prefill did not pull because it had cached them.
+            prefiller.worker.send(Decline(given))
         return prefilled
 
-    def _hand_to(
+    def _start_decode(
         self, decoder: Replica, job: Job, params: DisaggregatedParams, answers: Sequence[Answer]
     ) -> bool:
         """Have decode go on with the unfinished choices. Returns whether there are any."""
@@ -198,7 +206,7 @@ class Attempt:
 
     async def _next(self, decoder: Replica, answers: Sequence[Answer]) -> Delta:
         while answers[(token := _expect(await self.channel.receive(), Token)).choice].finished:
-            pass  # it was on its way when its choice met a stop string
+            pass  # the token was already in flight when its choice met a stop string
         delta = self._delta(answers, token)
         self._stop_if_finished(decoder, token, answers)
         return delta
@@ -218,7 +226,7 @@ def _unfinished_choices(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
 
 
 def _external_consumer(producer: Replica) -> Consumer:
-    """A program's next stage may run anywhere that NIXL reaches, and at any time."""
+    """A program that drives the stages may pull from any host, and at any time."""
     return Consumer(replace(producer.transports, shm_domain=None), unhurried=True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +27,7 @@ class PixelSource:
         self.agents: Mapping[str, bytes] = transfers.agents
         self.progress = ProgressThread(transfers)
         self._items = items
-        # A pool each: a clip holds its thread for long, and no photograph should wait for that.
+        # Images and videos have separate pools, so that no image waits behind a long video.
         count = min(os.cpu_count() or 1, 8)
         self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in get_args(Modality)}
 
@@ -42,7 +43,7 @@ class PixelSource:
     def render(
         self, need: NeedPixels, item: Item, transports: Transports, deadlines: list[Deadline]
     ) -> Future[SupplyPixels]:
-        """Its deadline is added to `deadlines` once a thread takes it up."""
+        """When a thread starts the render, its deadline is appended to `deadlines`."""
         return self._threads[item.modality].submit(self._render, need, item, transports, deadlines)
 
     def _render(
@@ -63,31 +64,45 @@ class PixelSource:
 
 
 class PixelSupplier:
-    """One attempt's renders."""
+    """Renders the pixels of one attempt, and releases them at its end."""
 
     def __init__(self, source: PixelSource, attempt_id: str) -> None:
         self._source = source
         self._holder = attempt_id
-        self._renders: list[Future[SupplyPixels]] = []
+        self._renders: set[Future[SupplyPixels]] = set()  # unfinished; render threads remove them
+        self._closed = self._holding = False
+        self._lock = threading.Lock()
         self._deadlines: list[Deadline] = []
 
     def supply(
         self, need: NeedPixels, item: Item, transports: Transports
     ) -> asyncio.Future[SupplyPixels]:
-        self._renders = [render for render in self._renders if not render.done()]
-        self._renders.append(self._source.render(need, item, transports, self._deadlines))
-        return asyncio.wrap_future(self._renders[-1])
+        render = self._source.render(need, item, transports, self._deadlines)
+        with self._lock:
+            self._renders.add(render)
+            self._holding = True
+        render.add_done_callback(self._on_done)
+        return asyncio.wrap_future(render)
 
     def close(self) -> None:
-        """Decoding stops, and what was not pulled is released."""
-        for render in self._renders:
+        """Stop decoding, and release the pixels that were not pulled."""
+        with self._lock:
+            self._closed, renders = True, list(self._renders)
+        for render in renders:
             render.cancel()
         for deadline in self._deadlines:
             deadline.cancel()
-        for render in self._renders:
-            render.add_done_callback(self._release_after_last)
+        self._release_if_idle()
 
-    def _release_after_last(self, _: Future[SupplyPixels]) -> None:
-        """Not before: a render that still runs writes into its slot."""
-        if all(render.done() for render in self._renders):
-            self._source.release(self._holder)
+    def _on_done(self, render: Future[SupplyPixels]) -> None:
+        with self._lock:
+            self._renders.discard(render)
+        self._release_if_idle()
+
+    def _release_if_idle(self) -> None:
+        """A render that still runs writes into its buffer, so the release waits for the last."""
+        with self._lock:
+            if not self._closed or self._renders or not self._holding:
+                return
+            self._holding = False
+        self._source.release(self._holder)

@@ -1,14 +1,16 @@
-"""The workers as the router sees them: who is alive, who takes what, and whose event is whose."""
+"""The workers as the router sees them: their health, which one takes a request, and its events."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from epd.config import Config
 from epd.errors import Preempted, Unavailable, WorkerDied, WorkerLost
 from epd.protocol.messages import Renew, Timed, Token
+from epd.router.quarantine import Quarantine
 from epd.router.replicas import AttemptChannel, Replica
 from epd.router.traces import Traces
 from epd.router.workers import WorkerClient
@@ -19,9 +21,7 @@ STAGE_NAMES = {"E": "encode", "P": "prefill", "D": "decode"}
 
 _TICK_SECONDS = 0.25
 _PING_SECONDS = 0.5
-_UNRESPONSIVE_SECONDS = (
-    1.25  # moving a request wrongly costs only its recompute, so this can be short
-)
+_UNRESPONSIVE_SECONDS = 1.25  # short, since moving a request by mistake costs only a prefill
 _CLOSED = "The server is shutting down."
 
 
@@ -30,35 +30,36 @@ class WorkerRegistry:
         self.replicas: list[Replica] = []
         self.stages = set("".join(config.replicas))
         self.on_death: Callable[[Replica], None] = lambda replica: None
+        self.quarantine = Quarantine(on_end=self._wake_waiters)
         self._traces = traces
         self._config = config
         self._channels: dict[str, AttemptChannel] = {}
-        self._waiting: set[AttemptChannel] = set()  # for a stage to have a worker
+        self._waiting: dict[AttemptChannel, None] = {}  # for a worker, in the order of arrival
+        self._last_recovery = 0.0  # when a new worker last left no stage without one
         self._numbers = itertools.count(1)
-        self._changed = asyncio.Event()
         self._closed = False
-        self._isolation = asyncio.Lock()
-        self._alone: AttemptChannel | None = None
         self._tasks: dict[Replica, list[asyncio.Task[None]]] = {}
 
-    def add(self, worker: WorkerClient) -> Replica:
-        self.replicas.append(replica := Replica(worker))
+    def add(self, worker: WorkerClient, kv_tokens: int | None) -> Replica:
+        self.replicas.append(replica := Replica(worker, kv_tokens))
         loops = self._listen, self._watch, self._renew
         self._tasks[replica] = [asyncio.create_task(loop(replica)) for loop in loops]
         self._tasks[replica].append(asyncio.create_task(replica.clock.follow(worker)))
+        if all(map(self.ready, self.stages)):
+            self._last_recovery = time.monotonic()
         self._wake_waiters()
         return replica
 
     async def drain(self, replica: Replica) -> None:
-        """Return when it holds nothing. Streams move at once; the other stages' work is brief."""
+        """Return once the replica holds nothing. Decoding moves away; other stages soon finish."""
         if replica.state == "ready":
             replica.state = "draining"
         if "D" in replica.role:
             self._preempt_on(replica, "is draining")
         while replica.work:
-            # These may be waiting for the very worker that is to get this one's place.
-            for channel in replica.work.keys() & self._waiting:
-                channel.fail(Preempted(f"{replica.worker.info.id} is draining."))
+            # These attempts may be waiting for the worker that is to get this replica's resources.
+            for channel in replica.work.keys() & self._waiting.keys():
+                channel.fail(Preempted(f"{replica.id} is draining."))
             await asyncio.sleep(0.05)
 
     def remove(self, replica: Replica) -> None:
@@ -74,43 +75,39 @@ class WorkerRegistry:
                 raise Unavailable(f"No {STAGE_NAMES[stage]} worker is ready.")
 
     def ready(self, stage: str = "") -> list[Replica]:
-        return [m for m in self.replicas if m.state == "ready" and stage in m.role]
+        return [r for r in self.replicas if r.state == "ready" and stage in r.role]
 
     async def choose(
         self, channel: AttemptChannel, stage: str, work: Callable[[Replica], int]
     ) -> Replica:
-        """The one that would be done first, counting what it has and the `work` that this adds."""
+        """Assign the replica that would finish first, given its backlog and the new `work`."""
         costs = {replica: work(replica) for replica in await self.candidates(channel, stage)}
-        replica = min(costs, key=lambda m: (m.backlog + costs[m], costs[m], m.chosen))
+        replica = min(costs, key=lambda r: (r.backlog + costs[r], costs[r], r.last_chosen))
         return self.assign(channel, replica, costs[replica])
 
     def assign(self, channel: AttemptChannel, replica: Replica, work: int) -> Replica:
-        replica.chosen = next(self._numbers)
-        if channel is self._alone:
-            self._preempt_on(replica, "is wanted for one request alone", but=channel)
+        replica.last_chosen = next(self._numbers)
+        self.quarantine.note_assigned(channel, replica)
         return channel.join(replica, work)
 
     async def candidates(self, channel: AttemptChannel, stage: str) -> list[Replica]:
-        """Those that may take the attempt. If there is none, wait for one."""
-        self._waiting.add(channel)
-        try:
-            async with asyncio.timeout(seconds := self._config.recovery_seconds):
-                while not (replicas := self._open_to(channel, stage)):
-                    await self._changed.wait()
-        except TimeoutError:
-            name = STAGE_NAMES[stage]
-            raise Unavailable(f"No {name} worker was ready within {seconds:g} s.") from None
-        finally:
-            self._waiting.remove(channel)
-        best = min((m.unresponsive, m in channel.avoided) for m in replicas)
-        return [m for m in replicas if (m.unresponsive, m in channel.avoided) == best]
+        """The stage's replicas that suit the attempt best. If there is none, wait for one."""
+
+        def drawbacks(replica: Replica) -> tuple[bool, ...]:
+            too_small = stage != "E" and not replica.holds(channel.tokens)
+            return too_small, replica.unresponsive, replica in channel.avoided
+
+        replicas = self._allowed(channel, stage) or await self._wait_for_replicas(channel, stage)
+        fewest = min(map(drawbacks, replicas))
+        return [replica for replica in replicas if drawbacks(replica) == fewest]
 
     @contextmanager
     def open_channel(
-        self, request_id: str, movable: bool, avoided: Collection[Replica] = ()
+        self, request_id: str, movable: bool, tokens: int = 0, avoided: Collection[Replica] = ()
     ) -> Iterator[AttemptChannel]:
         """However the block ends, the workers release what the attempt holds."""
-        channel = AttemptChannel(f"{request_id}/{next(self._numbers)}", movable, frozenset(avoided))
+        attempt_id = f"{request_id}/{next(self._numbers)}"
+        channel = AttemptChannel(attempt_id, movable, tokens, frozenset(avoided))
         self._channels[channel.id] = channel
         try:
             yield channel
@@ -118,51 +115,57 @@ class WorkerRegistry:
             del self._channels[channel.id]
             channel.keep_only()
 
-    @asynccontextmanager
-    async def alone(self, channel: AttemptChannel) -> AsyncIterator[None]:
-        """Meanwhile it shares no worker: others on those that it takes are moved, or wait."""
-        async with self._isolation:
-            self._alone = channel
-            try:
-                yield
-            finally:
-                self._alone = None
-                self._wake_waiters()
-
     def close(self) -> None:
         self._closed = True
         for channel in self._channels.values():
             channel.fail(Unavailable(_CLOSED))
         for task in itertools.chain(*self._tasks.values()):
             task.cancel()
-        self._wake_waiters()
 
-    def _open_to(self, channel: AttemptChannel, stage: str) -> list[Replica]:
+    def _allowed(self, channel: AttemptChannel, stage: str) -> list[Replica]:
         if self._closed:
             raise Unavailable(_CLOSED)
         if channel.error:
             raise channel.error
-        taken = self._alone.replicas if self._alone and self._alone is not channel else ()
-        return [replica for replica in self.ready(stage) if replica not in taken]
+        return self.quarantine.allowed(channel, self.ready(stage))
+
+    async def _wait_for_replicas(self, channel: AttemptChannel, stage: str) -> list[Replica]:
+        """The deadline starts anew at each recovery, as a quarantine may restart workers often."""
+        start, seconds = time.monotonic(), self._config.recovery_seconds
+        self._waiting[channel] = None
+        try:
+            while not (replicas := self._allowed(channel, stage)):
+                if (left := max(start, self._last_recovery) + seconds - time.monotonic()) <= 0:
+                    absent = [s for s in stage + "EPD" if s in self.stages and not self.ready(s)]
+                    name = STAGE_NAMES[absent[0] if absent else stage]
+                    raise Unavailable(f"No {name} worker was ready within {seconds:g} s.")
+                channel.wakeup.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left):
+                        await channel.wakeup.wait()
+        finally:
+            del self._waiting[channel]
+        return replicas
 
     def _wake_waiters(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        for channel in self._waiting:
+            channel.wakeup.set()
 
-    def _preempt_on(self, replica: Replica, reason: str, but: AttemptChannel | None = None) -> None:
+    def _preempt_on(self, replica: Replica, reason: str) -> None:
         for channel in list(replica.work):
-            if channel.movable and channel is not but:
-                channel.fail(Preempted(f"{replica.worker.info.id} {reason}."))
+            if channel.movable:
+                channel.fail(Preempted(f"{replica.id} {reason}."))
 
     def _retire(self, replica: Replica) -> None:
-        replica.state, name = "dead", replica.worker.info.id
+        replica.state = "dead"
         for task in self._tasks.pop(replica, ()):
             task.cancel()
         for channel in list(replica.work):
-            channel.fail((WorkerDied if channel.reached(replica) else WorkerLost)(f"{name} died."))
+            kind = WorkerDied if channel.reached(replica) else WorkerLost
+            channel.fail(kind(f"{replica.id} died."))
 
     def _mark_dead(self, replica: Replica, cause: object) -> None:
-        logger.error("%s died: %s", replica.worker.info.id, cause)
+        logger.error("%s died: %s", replica.id, cause)
         self._retire(replica)
         self.on_death(replica)
 
@@ -172,18 +175,18 @@ class WorkerRegistry:
             async for events in replica.worker.events():
                 for event in events:
                     if not isinstance(event, Token):
-                        self._traces.observe(replica.worker.info.id, replica.clock.offset, event)
+                        self._traces.observe(replica.id, replica.clock.offset, event)
                     channel = self._channels.get(event.request_id)
                     if channel and channel in replica.work and not isinstance(event, Timed):
                         try:
                             channel.on_event(replica, event)
                         except Exception as error:  # or all of the worker's requests would hang
                             channel.fail(error)
-        except Exception as error:  # whatever ended them, no request may wait for more events
+        except Exception as error:  # whatever ended the stream, no request may wait for its events
             self._mark_dead(replica, error)
 
     async def _watch(self, replica: Replica) -> None:
-        """Time is counted in this loop's own ticks, so that a stall here condemns no worker."""
+        """Time is counted in this loop's ticks, so that a stalled gateway blames no worker."""
         while True:
             await asyncio.sleep(_PING_SECONDS)
             ping, waited = asyncio.ensure_future(replica.worker.ping()), 0.0
@@ -203,7 +206,7 @@ class WorkerRegistry:
 
     def _mark_unresponsive(self, replica: Replica) -> None:
         replica.unresponsive = True
-        if all(any(not m.unresponsive for m in self.ready(stage)) for stage in replica.role):
+        if all(any(not r.unresponsive for r in self.ready(stage)) for stage in replica.role):
             self._preempt_on(replica, "does not answer")
 
     async def _renew(self, replica: Replica) -> None:

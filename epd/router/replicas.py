@@ -1,4 +1,4 @@
-"""A worker as the router sees it, and an attempt at a request."""
+"""A worker as the router sees it, and the channel between an attempt and its workers."""
 
 import asyncio
 from collections import OrderedDict
@@ -22,19 +22,29 @@ from epd.protocol.messages import (
 from epd.router.clock import Clock
 from epd.router.workers import WorkerClient
 
-_REMEMBERED = 1 << 15  # items and prefix blocks, for each worker
+_REMEMBERED = 1 << 15  # cache keys of items and prefix blocks, for each worker
 _UNREAD_EVENTS = 4096
 
 
 @dataclass(eq=False, slots=True)
 class Replica:
     worker: WorkerClient
+    kv_tokens: int | None = None  # the size of its KV pool; an encoder has none
     state: Literal["ready", "draining", "dead"] = "ready"
-    unresponsive: bool = False  # it is late to answer, and perhaps dead
-    work: dict["AttemptChannel", int] = field(default_factory=dict)  # who may hold something here
-    chosen: int = 0  # when it last was
+    unresponsive: bool = False  # a ping is overdue, so the worker may be dead
+    # The attempts that may hold something on the worker, each with its estimated work.
+    work: dict["AttemptChannel", int] = field(default_factory=dict)
+    backlog: int = field(init=False)  # the sum of `work`
+    last_chosen: int = 0  # a sequence number, which breaks ties round robin
     clock: Clock = field(default_factory=Clock)
     _cached: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        self.backlog = sum(self.work.values())
+
+    @property
+    def id(self) -> str:
+        return self.worker.info.id
 
     @property
     def role(self) -> str:
@@ -44,12 +54,21 @@ class Replica:
     def transports(self) -> Transports:
         return self.worker.info.transports
 
-    @property
-    def backlog(self) -> int:
-        return sum(self.work.values())
+    def holds(self, tokens: int) -> bool:
+        return self.kv_tokens is None or tokens <= self.kv_tokens
+
+    def set_work(self, channel: "AttemptChannel", work: int) -> None:
+        self.backlog += work - self.work.get(channel, 0)
+        self.work[channel] = work
+
+    def remove_work(self, channel: "AttemptChannel") -> bool:
+        """Returns whether the attempt was on this replica."""
+        work = self.work.pop(channel, None)
+        self.backlog -= work or 0
+        return work is not None
 
     def may_have(self, key: Hashable) -> bool:
-        """A hint: the worker decides what it keeps."""
+        """Whether the worker may have cached this. It is a hint, since the worker evicts freely."""
         return key in self._cached
 
     def remember(self, keys: Iterable[Hashable]) -> None:
@@ -65,28 +84,34 @@ class Replica:
 
 
 class AttemptChannel:
-    """One try at a request. Workers know it by its own id, so a late event misleads no other.
+    """Commands to, and events from, the workers of one attempt at a request.
 
-    Only `receive` raises, so a token that an answer has taken always reaches the client.
+    Each attempt has an id of its own, so a late event cannot mislead the next attempt. Only
+    `receive` raises, so a token that was added to an answer always reaches the client.
     """
 
-    def __init__(self, attempt_id: str, movable: bool, avoided: frozenset[Replica]) -> None:
+    def __init__(
+        self, attempt_id: str, movable: bool, tokens: int, avoided: frozenset[Replica]
+    ) -> None:
         self.id = attempt_id
         self.movable = movable  # whether another attempt could take over
-        self.avoided = avoided  # the workers of an earlier one, between which a pull failed
-        self.replicas: set[Replica] = set()  # every one that it has used
+        self.tokens = tokens  # the most that its sequence can reach, prompt included
+        self.avoided = avoided  # the workers of an earlier attempt, between which a pull failed
+        self.trial_size = 0  # the suspects in its group, once the quarantine has put it on trial
+        self.wakeup = asyncio.Event()  # ends a wait for a worker
+        self.replicas: set[Replica] = set()  # all that the attempt has used
         self.error: BaseException | None = None
         self.on_encoder_event: Callable[[Replica, NeedPixels | Encoded], None] = lambda *_: None
         self._first_commands: dict[Replica, int] = {}
-        self._reserved = asyncio.Event()  # or failed
+        self._reserved = asyncio.Event()  # also set when the attempt fails
         self._inbox: asyncio.Queue[Event] = asyncio.Queue()
 
     def join(self, replica: Replica, work: int) -> Replica:
         """From now on the attempt counts as the worker's load, and fails if the worker dies."""
         if replica.state == "dead":
-            self.fail(WorkerLost(f"{replica.worker.info.id} died."))
+            self.fail(WorkerLost(f"{replica.id} died."))
         elif not self.error:
-            replica.work[self] = work
+            replica.set_work(self, work)
             self.replicas.add(replica)
         return replica
 
@@ -96,14 +121,14 @@ class AttemptChannel:
             self._first_commands.setdefault(replica, replica.worker.sent)
 
     def reached(self, replica: Replica) -> bool:
-        """Whether the worker is known to have taken it up."""
+        """Whether the worker is known to have received a command of this attempt."""
         return (
             replica in self._first_commands
             and self._first_commands[replica] <= replica.worker.taken
         )
 
     async def reservation(self, seconds: float | None) -> None:
-        """Wait until decode has taken its blocks. If it has not within `seconds`, give way."""
+        """Wait until decode has reserved its KV blocks. After `seconds`, preempt the attempt."""
         try:
             async with asyncio.timeout(seconds):
                 await self._reserved.wait()
@@ -128,7 +153,8 @@ class AttemptChannel:
         elif isinstance(event, Reserved):
             self._reserved.set()
         elif self._inbox.qsize() >= _UNREAD_EVENTS and self.movable:
-            self.fail(Preempted("The client did not read its answer."))  # it resumes if it reads on
+            # The request resumes when the client reads on.
+            self.fail(Preempted("The client did not read its answer."))
         elif not self.error:
             self._inbox.put_nowait(event)
 
@@ -137,16 +163,17 @@ class AttemptChannel:
         if not self.error:
             self.error = error
             self._reserved.set()
+            self.wakeup.set()
             self._inbox.put_nowait(Failed(self.id, error))
             self.keep_only()
 
     def hand_over(self, replica: Replica, seconds: float) -> None:
-        """Leave its leases on the worker to whoever gets their handles, for so long."""
-        if replica.work.pop(self, None) is not None:
+        """Keep the attempt's leases on the worker for `seconds`, for whoever gets the handles."""
+        if replica.remove_work(self):
             replica.worker.send(Renew((self.id,), seconds))
 
     def keep_only(self, *needed: Replica) -> None:
         """Release what the attempt holds on every other worker."""
         for replica in self.replicas.difference(needed):
-            if replica.work.pop(self, None) is not None and replica.state != "dead":
+            if replica.remove_work(self) and replica.state != "dead":
                 replica.worker.send(Release(self.id))

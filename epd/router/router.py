@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator
-from contextlib import AsyncExitStack, aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from functools import partial
 
 from epd.config import Config
@@ -16,10 +16,11 @@ from epd.router.attempt import AcceptedRequest, Attempt
 from epd.router.encoding import Encoding
 from epd.router.pixels import PixelSource, PixelSupplier
 from epd.router.registry import STAGE_NAMES, WorkerRegistry
-from epd.router.replicas import Replica
+from epd.router.replicas import AttemptChannel, Replica
 from epd.router.retry import RetryPolicy
 from epd.router.traces import Traces
 
+_TRIAL_TOKENS = 8  # a suspect whose workers survive so many tokens is acquitted
 _STAGES_NEEDED = {"context_only": "P", "generation_only": "D", "context_and_generation": "PD"}
 
 
@@ -28,7 +29,8 @@ class Router:
         """Add workers to `registry`, and `close` when done."""
         self.planner = planner
         self.pixels = pixels
-        self.context = context  # tokens a request, prompt and answer together
+        self.max_context = context  # tokens per request, prompt and answer together
+        self.context = context  # lower than that while a worker's KV pool is smaller
         self.traces = Traces()
         self.registry = WorkerRegistry(self.traces, config)
         self.preemptions = 0
@@ -46,7 +48,7 @@ class Router:
         return AcceptedRequest(request_id, query, plan, arrival, trace)
 
     async def encode(self, request: AcceptedRequest) -> DisaggregatedParams:
-        """Only the first stage. The handles stay open for `handle_seconds`."""
+        """Run only the encode stage. The handles stay open for `handle_seconds`."""
         with self._attempt(request, movable=False) as attempt:
             return await attempt.encode_only()
 
@@ -58,8 +60,8 @@ class Router:
     async def stream(self, request: AcceptedRequest) -> AsyncGenerator[Delta, None]:
         """The answer. Closing the generator stops the work and releases all that it held.
 
-        Whatever interrupts an attempt, the next resumes it through prefill. Choices that have
-        parted by then resume one after another.
+        After an interruption, the next attempt prefills the prompt and the tokens so far. Choices
+        that already have tokens resume one after another.
         """
         self._check(request)
         sampling, retry = request.query.sampling, RetryPolicy()
@@ -68,20 +70,49 @@ class Router:
             job = self._job(request, going)
             with self._attempt(request, not job.pinned, retry.avoided) as attempt:
                 channel, deltas = attempt.channel, attempt.run(job, answers)
+                if retry.suspected:
+                    deltas = self._on_trial(channel, deltas, retry, len(job.choices))
                 try:
-                    async with AsyncExitStack() as isolation, aclosing(deltas):
-                        if alone := retry.suspected:
-                            await isolation.enter_async_context(self.registry.alone(channel))
+                    async with aclosing(deltas):
                         async for delta in deltas:
                             retry.note_token()
-                            if alone and not (alone := retry.suspected):
-                                await isolation.aclose()
                             yield delta
                 except Interrupted as error:
                     request.interrupted = True
                     self.preemptions += isinstance(error, Preempted)
                     retry.note(error, channel)
                     request.trace.note_error("interrupted", error)
+
+    async def _on_trial(
+        self,
+        channel: AttemptChannel,
+        deltas: AsyncGenerator[Delta, None],
+        retry: RetryPolicy,
+        choices: int,
+    ) -> AsyncGenerator[Delta, None]:
+        """Begin a suspect's attempt in the quarantine.
+
+        The trial's tokens are held back until it ends, or a client that does not read would keep
+        every other request waiting.
+        """
+        held: list[Delta] = []
+        failure: Exception | None = None
+        async with aclosing(deltas):
+            try:
+                with self.registry.quarantine.trial(channel, retry.group_size):
+                    while len(held) < _TRIAL_TOKENS * choices and (
+                        delta := await anext(deltas, None)
+                    ):
+                        held.append(delta)
+                retry.acquit()
+            except Exception as error:
+                failure = error
+            for delta in held:
+                yield delta
+            if failure:
+                raise failure
+            async for delta in deltas:
+                yield delta
 
     def _check(self, request: AcceptedRequest) -> None:
         plan, stages = request.plan, self.registry.stages
@@ -96,7 +127,7 @@ class Router:
             self._check_first_tokens(request)
         elif "E" not in stages and not plan.params.ec_items.keys() >= set(plan.prompt.hashes):
             foreign = plan.params.ec_items.keys() - set(plan.prompt.hashes)
-            if not foreign:  # otherwise they may be another model's, which prefill will say
+            if not foreign:  # foreign items may be another model's, which prefill reports
                 raise MissingItem(
                     f"ec_items lacks an item of the prompt, and {self._config.topology} has no "
                     "encoder to make it. Use a topology with one, such as 1E1P or 1EP."
@@ -117,7 +148,7 @@ class Router:
     def _job(self, request: AcceptedRequest, going: list[Answer]) -> Job:
         plan, first = request.plan, going[0]
         choices = (first.index,) if first.tokens else tuple(answer.index for answer in going)
-        # What a program handed over can be pulled only once.
+        # Tensors that a program handed over can be pulled only once, so there is no retry.
         pinned = plan.params.request_type == "generation_only" or bool(plan.params.ec_items)
         rank = request.query.priority, request.arrival
         return Job(plan.prompt, plan.sampling, rank, choices, tuple(first.tokens), pinned)
@@ -126,8 +157,9 @@ class Router:
     def _attempt(
         self, request: AcceptedRequest, movable: bool, avoided: Collection[Replica] = ()
     ) -> Iterator[Attempt]:
+        tokens = len(request.plan.prompt.token_ids) + request.plan.sampling.max_tokens
         with (
-            self.registry.open_channel(request.id, movable, avoided) as channel,
+            self.registry.open_channel(request.id, movable, tokens, avoided) as channel,
             closing(PixelSupplier(self.pixels, channel.id)) as supplier,
         ):
             record = partial(self.traces.record_preprocess, request.id)

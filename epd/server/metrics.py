@@ -92,7 +92,7 @@ class Metrics(Collector):
     async def render(self) -> bytes:
         async def ask(replica: Replica) -> None:
             with suppress(WorkerLost, TimeoutError):
-                counts[replica.worker.info.id] = await asyncio.wait_for(
+                counts[replica.id] = await asyncio.wait_for(
                     replica.worker.counts(), _SCRAPE_SECONDS
                 )
 
