@@ -1,0 +1,53 @@
+address: null
+allowed_local_media_path: null
+allowed_media_domains: []
+allowed_media_networks: []
+allowed_origins: []
+api_key: null
+chat_template: null
+drain_seconds: 30.0
+dtype: auto
+encoder_cache_bytes: null
+gpu_memory_utilization: 0.9
+handle_seconds: 600.0
+heartbeat_seconds: 15.0
+host: 127.0.0.1
+kv_cache_bytes: null
+lease_seconds: 30.0
+limit_mm_per_prompt:
+  image: 128
+  video: 8
+max_body_bytes: 134217728
+max_decoded_bytes: 2147483648
+max_image_bytes: 134217728
+max_image_pixels: 200000000
+max_model_len: null
+max_num_batched_tokens: null
+max_num_seqs: 64
+max_queued_requests: 1024
+max_video_bytes: 4294967296
+max_video_frames: 768
+media_decode_seconds: 300.0
+media_fetch_seconds: 120.0
+metrics_prefix: 'epd:'
+mm_processor_kwargs:
+  do_image_splitting: null
+  do_resize: null
+  fps: null
+  max_pixels: null
+  min_pixels: null
+  num_frames: null
+  size: null
+model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+network_interface: null
+pixel_ring_bytes: 268435456
+port: 8000
+quantization: null
+ray_dashboard: false
+recovery_seconds: 600.0
+reduced_jpeg_decoding: false
+roles: {}
+served_model_name: null
+tensor_parallel_size: 1
+topology: 1E1P1D
+transport: auto
