@@ -95,7 +95,9 @@ def test_its_questions_meet_the_same_steps_split_and_unsplit(tmp_path, monkeypat
             mock.patch.object(Runner, "lead", autospec=True, side_effect=Runner.lead) as lead,
         ):
             stages.one_by_one(relay, work.questions())
-        return [[(s.start, s.length) for s in call.args[1].slices] for call in lead.mock_calls]
+        return [
+            [(s.start, s.length) for s in call.args[1].slices["kv"]] for call in lead.mock_calls
+        ]
 
     assert steps(stages.SHARES) == steps({"EPD": 1.0}) != []
 

@@ -1,7 +1,7 @@
 """Decode steps of fixed shapes over fixed buffers, which a GPU replays without Python."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from epd.kernels.batch import PagedBatch, SequenceSlice, tables_of
 from epd.kernels.device import upload
-from epd.models.decoder import Decoder
+from epd.kernels.ops import Cache
+from epd.layers.decoder import Decoder
+from epd.layers.graph import ModelInput
 
-# Runs a function to record what it does on the device. The result does just that again: on the same
-# memory, and with the Python values of that time.
+# Runs a function to record what it does on the device. Returns a function that replays the
+# recording: on the same memory, and with the Python values that the recording saw.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 _MOST_ROWS = 512  # beyond this a step takes far longer than its launches
@@ -36,20 +38,23 @@ class Graphs:
 
 
 class CudaGraphRunner:
-    """A step is padded to the next size with rows that write to `spare`, which is no one's."""
+    """A step is padded to the next captured size, with rows that write to a pool's last block."""
 
-    def __init__(self, decoder: Decoder, kv: list[Tensor], spare: int, graphs: Graphs) -> None:
+    def __init__(self, decoder: Decoder, pools: Mapping[str, Tensor], graphs: Graphs) -> None:
         config, self.most = decoder.config, graphs.sizes[-1]
         self._decoder = decoder
-        self._kv = kv
+        self._pools = pools
         self._sizes = graphs.sizes
         self._device = device = decoder.kernels.device
-        self._padding = SequenceSlice(0, 1, [spare])
-        self._segments = [self._padding] * self.most
+        self._padding = {name: SequenceSlice(0, 1, [len(pool) - 1]) for name, pool in pools.items()}
+        self._slices = {name: [padding] * self.most for name, padding in self._padding.items()}
         zeros = partial(torch.zeros, dtype=torch.int64, device=device)
         self._token_ids = zeros(self.most)
-        self._places = zeros(4 if config.mrope_axes else 1, self.most)  # index, and MRoPE's axes
-        self._tables = zeros(self.most, graphs.table_width).fill_(spare)
+        self._places = zeros(4 if config.uses_mrope else 1, self.most)  # index, and MRoPE's axes
+        self._tables = {
+            name: zeros(self.most, graphs.table_width).fill_(len(pool) - 1)
+            for name, pool in pools.items()
+        }
         self._owners = torch.arange(self.most, device=device)
         self._logits = zeros(self.most, config.vocab_size, dtype=torch.float32)
         # The largest first: the others then fit into the memory that it used.
@@ -57,32 +62,31 @@ class CudaGraphRunner:
 
     def __call__(
         self,
-        slices: Sequence[SequenceSlice],
+        slices: Mapping[str, Sequence[SequenceSlice]],
         token_ids: Tensor,
         positions: NDArray[np.int64] | None,
     ) -> Tensor:
         """The logits of `slices`, which have a token each. The next call overwrites them."""
-        count = len(slices)
+        count = len(token_ids)
         size = self._sizes[bisect_left(self._sizes, count)]
-        self._segments = [*slices, *[self._padding] * (size - count)]
         places = np.zeros(self._places.shape, np.int64)
-        places[:, :count] = [piece.start for piece in slices]
+        places[:, :count] = [piece.start for piece in next(iter(slices.values()))]
         if positions is not None:
             places[1:, :count] = positions.T
-        tables = tables_of(self._segments)
-        # What earlier steps left beyond these is not read, or is a valid token for a padding row.
-        self._tables[:size, : tables.shape[1]] = upload(tables, self._device)
+        for name, own in slices.items():
+            self._slices[name] = [*own, *[self._padding[name]] * (size - count)]
+            tables = tables_of(self._slices[name])
+            # Earlier steps' entries beyond these are never read.
+            self._tables[name][:size, : tables.shape[1]] = upload(tables, self._device)
         self._places.copy_(upload(places, self._device))
-        self._token_ids[:count] = token_ids
+        self._token_ids[:count] = token_ids  # a padding row keeps some earlier, valid token
         self._replays[size]()
         return self._logits[:count]
 
     def _step(self, size: int) -> None:
-        places = self._places[:, :size]
-        batch = PagedBatch(
-            self._segments[:size],
-            self._device,
-            (self._tables[:size], self._owners[:size], places[0]),
-        )
-        x = self._decoder(self._token_ids[:size], None, places[-3:].T, self._kv, batch)
-        self._logits[:size] = self._decoder.logits(x)
+        places, caches = self._places[:, :size], {}
+        for name, pool in self._pools.items():
+            buffers = self._tables[name][:size], self._owners[:size], places[0]
+            caches[name] = Cache(pool, PagedBatch(self._slices[name][:size], self._device, buffers))
+        step = ModelInput(self._token_ids[:size], places[-3:].T)
+        self._logits[:size] = self._decoder(step, caches, None)

@@ -1,6 +1,7 @@
 """Run one step's chunks through the decoder, in a single forward pass on every rank."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,69 +13,81 @@ from epd.engine.cuda_graphs import CudaGraphRunner, Graphs
 from epd.errors import WorkerLost
 from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.device import upload
+from epd.kernels.ops import Cache
+from epd.layers.decoder import Decoder
+from epd.layers.graph import MediaRows, ModelInput
 from epd.layers.ranks import Topic
-from epd.models.decoder import Decoder, MediaRows
-from epd.models.decoder_config import kv_heads_of
-from epd.protocol.prompt import BLOCK_SIZE
+
+_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class StepInput:
-    """The rows of a forward pass: each segment's tokens, one segment after another."""
+    """The rows of a forward pass: each slice's tokens, one slice after another."""
 
-    slices: Sequence[SequenceSlice]
+    slices: Mapping[str, Sequence[SequenceSlice]]  # by cache group; only their blocks differ
     token_ids: Sequence[int]
     media_rows: Sequence[int]  # the rows that are placeholders
     logit_rows: Sequence[int]  # the rows whose next token is wanted
     positions: NDArray[np.int64] | None = None  # [row, 3]; by default each token's index
-    copies: Sequence[tuple[int, int]] = ()  # of blocks, from and to, before all else
-    # Rows whose token the host has not seen yet, each with its place among the last step's.
+    copies: Sequence[tuple[str, int, int]] = ()  # group, source and target block; made first
+    # Rows whose token the host has not seen yet, each with its place among the last step's tokens.
     carried: Sequence[tuple[int, int]] = ()
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, blocks: int, graphs: Graphs | None = None) -> None:
-        """With `graphs` the pool has one more block, for their padding."""
-        config, kernels, ranks = decoder.config, decoder.kernels, decoder.ranks
+    def __init__(
+        self, decoder: Decoder, blocks: Mapping[str, int] | int, graphs: Graphs | None = None
+    ) -> None:
+        """`blocks` is the size of each cache group's pool, or one size for all.
+
+        With `graphs` each pool has one more block, which their padding rows write to.
+        """
         self.decoder = decoder
-        self.blocks = blocks
-        self._device = kernels.device
-        self._ranks = ranks
-        heads = len(kv_heads_of(config.kv_heads, ranks.rank, ranks.size))
-        # Block-major, so that a block moves in one read.
-        shape = blocks + bool(graphs), heads, config.layers, 2, BLOCK_SIZE, config.head_dim
-        self.kv = kernels.pool(shape)
-        self._layers = list(self.kv.unbind(2))
-        self._replays = CudaGraphRunner(decoder, self._layers, blocks, graphs) if graphs else None
+        self._device = decoder.kernels.device
+        self._ranks = decoder.ranks
+        names = [group.name for group in decoder.config.cache_groups]
+        self.blocks = dict.fromkeys(names, blocks) if isinstance(blocks, int) else blocks
+        self.memory, self.pools = _allocate_pools(decoder, self.blocks, spare=int(bool(graphs)))
+        self._graphs = CudaGraphRunner(decoder, self.pools, graphs) if graphs else None
+
+    def in_every_group(self, *slices: SequenceSlice) -> dict[str, Sequence[SequenceSlice]]:
+        """`StepInput.slices` for a caller without a cache manager, such as a warm-up."""
+        return dict.fromkeys(self.pools, slices)
 
     def forward(
         self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None = None
     ) -> Tensor:
-        """The logits of `logit_rows`, until the next call. On a GPU this only queues the work.
+        """The logits of `logit_rows`, valid until the next call. A GPU only queues the work.
 
         `embeddings` has a row for each of `media_rows`, and `sampled` the last step's tokens.
-        Every rank must call this. `lead` and `follow` see to that.
+        Every rank must call this, which `lead` and `follow` see to.
         """
-        for source, target in step.copies:
-            self.kv[target] = self.kv[source]
-        token_ids, rows = self._token_ids(step, sampled), len(step.token_ids)
-        replays = self._replays
-        if replays and embeddings is None and len(step.slices) == rows <= replays.most:
-            return self._pick(replays(step.slices, token_ids, step.positions), step.logit_rows)
-        batch = PagedBatch(step.slices, self._device)
-        positions = batch.indices[:, None]
-        if step.positions is not None:
+        for group, source, target in step.copies:
+            self.pools[group][target] = self.pools[group][source]
+        token_ids, count = self._token_ids(step, sampled), len(step.token_ids)
+        rows = None if list(step.logit_rows) == list(range(count)) else step.logit_rows
+        is_decode = embeddings is None and all(len(s) == count for s in step.slices.values())
+        if self._graphs and is_decode and count <= self._graphs.most:
+            logits = self._graphs(step.slices, token_ids, step.positions)
+            return logits if rows is None else logits[upload(rows, self._device)]
+        caches = {
+            name: Cache(pool, PagedBatch(step.slices[name], self._device))
+            for name, pool in self.pools.items()
+        }
+        if step.positions is None:
+            positions = next(iter(caches.values())).batch.indices[:, None]
+        else:
             positions = upload(step.positions, self._device)
         media = None
         if embeddings is not None:
             media_rows = upload(step.media_rows, self._device)
             media = MediaRows(media_rows, self._ranks.broadcast(embeddings))
-        x = self.decoder(token_ids, media, positions, self._layers, batch)
-        return self.decoder.logits(self._pick(x, step.logit_rows))
+        return self.decoder(ModelInput(token_ids, positions, media), caches, rows)
 
     def lead(self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None) -> Tensor:
         """`forward`, for rank 0."""
-        self._tell((step, torch.get_num_threads()))
+        self._tell_followers((step, torch.get_num_threads()))
         try:
             return self.forward(step, embeddings, sampled)
         except Exception as error:
@@ -91,13 +104,13 @@ class Runner:
                 torch.set_num_threads(threads)
             embeddings = None
             if step.media_rows:
-                embeddings = self.kv.new_empty(len(step.media_rows), width, dtype=dtype)
+                embeddings = self.memory.new_empty(len(step.media_rows), width, dtype=dtype)
             self.forward(step, embeddings)
 
     def dismiss(self) -> None:
-        self._tell(None)
+        self._tell_followers(None)
 
-    def _tell(self, message: object) -> None:
+    def _tell_followers(self, message: object) -> None:
         for rank in range(1, self._ranks.size):
             self._ranks.send(rank, Topic.STEP, message)
 
@@ -110,5 +123,20 @@ class Runner:
             token_ids[rows] = sampled[places]
         return self._ranks.broadcast(token_ids)
 
-    def _pick(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        return x if list(rows) == list(range(len(x))) else x[upload(rows, self._device)]
+
+def _allocate_pools(
+    decoder: Decoder, blocks: Mapping[str, int], spare: int
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One allocation, so that it is registered for transfers once, and each group's view of it.
+
+    A pool is [block, head, layer, ...]: blocks come first, so that a block moves in one read.
+    """
+    kernels, places, end = decoder.kernels, [], 0
+    for group in decoder.config.cache_groups:
+        shape = blocks[group.name] + spare, *group.block_shape(decoder.ranks.size)
+        dtype = torch.float32 if group.is_float32 else kernels.dtype
+        start = end + -end % _PAGE_BYTES
+        end = start + math.prod(shape) * dtype.itemsize
+        places.append((group.name, slice(start, end), dtype, shape))
+    memory = kernels.pool(end)
+    return memory, {name: memory[at].view(dtype).view(shape) for name, at, dtype, shape in places}

@@ -1,26 +1,33 @@
 """Which tokens of which sequences run in the next step. No tensors here."""
 
-from bisect import insort
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
-from epd.engine.cache.blocks import BlockPool
-from epd.engine.sequence import Sequence, blocks_for
+from epd.engine.cache.manager import CacheManager, StepBlocks
+from epd.engine.request import PENDING_TOKEN, Request, Sequence, Status
+from epd.errors import RequestError
 from epd.protocol.prompt import BLOCK_SIZE
 
-_RANK = attrgetter("rank")
+# Guesses how a sequence goes on: given its tokens, at most so many further ones.
+Proposer = Callable[[list[int], int], list[int]]
+
+# The end of a chat prompt, such as an opened thought, is often rewritten in the next turn. So the
+# snapshot for that turn is taken so many tokens before the end.
+_REWRITTEN_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
 class Chunk:
-    """Tokens of a sequence to compute. Its blocks stay held until it ends, even after an abort."""
+    """Tokens of one sequence that a step computes."""
 
     sequence: Sequence
     start: int
-    length: int
-    blocks: list[int]
-    samples: bool  # whether it reaches the last token, and so yields a new one
-    original: int | None = None  # a block to copy over its last one first, and held by the chunk
+    length: int  # with the drafts
+    blocks: StepBlocks
+    samples: bool  # whether it reaches the sequence's last token, and so yields a new one
+    drafts: list[int] = field(default_factory=list)  # guessed tokens at its end, to be verified
 
     @property
     def end(self) -> int:
@@ -28,147 +35,176 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Step:
+class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
-    """A sequence waits, is admitted with blocks for all its tokens, and runs once `runnable`."""
+    """A sequence waits, is admitted with blocks, and runs whenever its request's status allows."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_step_tokens: int) -> None:
-        self.pool = pool
+    def __init__(
+        self,
+        cache: CacheManager,
+        max_sequences: int,
+        max_step_tokens: int,
+        proposer: Proposer | None = None,
+    ) -> None:
+        self.cache = cache
+        self.max_step_tokens = max_step_tokens
         self._max_sequences = max_sequences
-        self._max_step_tokens = max_step_tokens
-        self._waiting: list[Sequence] = []  # both in order of rank
+        self._proposer = proposer
+        self._waiting: list[Sequence] = []  # both in order of priority
         self._admitted: list[Sequence] = []
-        # Chunks whose blocks their sequence holds for them, or a step would cost time for each.
-        self._covered: set[Chunk] = set()
+
+    def check_fits(self, request: Request) -> None:
+        """Any request that is accepted must be able to finish with the pools to itself."""
+        chunk = max([self.max_step_tokens, *(image.length for image in request.bidirectional)])
+        if request.longest > (capacity := self.cache.capacity(chunk)):
+            raise RequestError(
+                f"The request may need {request.longest:,} tokens of KV, and the pool holds "
+                f"{capacity:,}. Lower max_tokens."
+            )
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._waiting, sequence, key=_RANK)
-
-    def branch(self, sequence: Sequence) -> list[Sequence]:
-        """A sequence for each of its choices, itself first. They share what is computed."""
-        first, *others = sequence.choices
-        sequence.choices = (first,)
-        branches = [sequence.branch(choice) for choice in others]
-        for branch in branches:
-            self.pool.hold(branch.blocks)
-            insort(self._admitted, branch, key=_RANK)
-        return [sequence, *branches]
-
-    def remove(self, sequence: Sequence) -> None:
-        for queue in (self._waiting, self._admitted):
-            if sequence in queue:
-                queue.remove(sequence)
-        self._release(sequence, sequence.blocks)
-        sequence.blocks = []
-        sequence.runnable = False
+        insort(self._waiting, sequence, key=_priority)
 
     def admit(self) -> list[Sequence]:
         """Give blocks to waiting sequences, in order, and return those that got them."""
-        admitted = []
-        while self._waiting and len(self._admitted) < self._max_sequences:
-            sequence = self._waiting[0]
-            hits = self._cached_blocks(sequence)
-            fresh = sequence.blocks_wanted - len(hits)
-            # A block of headroom for each that may grow, or the newcomer is preempted at once.
-            if fresh + self.pool.unheld(hits) + len(self._admitted) > self.pool.available:
+        admitted: list[Sequence] = []
+        # A sequence that has yet to fork counts once for each of its choices.
+        taken = sum(len(sequence.choices) for sequence in self._admitted) if self._waiting else 0
+        for sequence in self._waiting:
+            if taken and taken + len(sequence.choices) > self._max_sequences:
                 break
-            self.pool.hold(hits)
-            sequence.blocks = hits + self.pool.allocate(fresh)
-            sequence.computed = sequence.cached = len(hits) * BLOCK_SIZE
-            insort(self._admitted, self._waiting.pop(0), key=_RANK)
+            if not self.cache.admit(sequence, self.max_step_tokens, others=taken):
+                break
+            taken += len(sequence.choices)
+            insort(self._admitted, sequence, key=_priority)
             admitted.append(sequence)
+        del self._waiting[: len(admitted)]
         return admitted
+
+    def fork(self, parent: Sequence) -> list[Sequence]:
+        """A sequence for each of its choices, itself first. They share what is computed."""
+        first, *others = parent.choices
+        parent.choices, sequences = (first,), [parent]
+        for choice in others:
+            child = Sequence(parent.request, (choice,), list(parent.tokens), parent.keys.fork())
+            child.computed, child.cached = parent.computed, parent.cached
+            self.cache.fork(parent, child)
+            insort(self._admitted, child, key=_priority)
+            sequences.append(child)
+        return sequences
+
+    def remove(self, sequence: Sequence) -> None:
+        queue, priority = self._admitted if sequence.tables else self._waiting, _priority(sequence)
+        first = bisect_left(queue, priority, key=_priority)
+        if sequence in (equals := queue[first : bisect_right(queue, priority, key=_priority)]):
+            del queue[first + equals.index(sequence)]
+        self.cache.free(sequence)
 
     def must_preempt(self) -> bool:
         """Whether `schedule` would. That frees nothing while the victim has a chunk in flight."""
-        return sum(s.runnable and s.lacks_a_block for s in self._admitted) > self.pool.available
+        lacking = Counter[str]()
+        for sequence in self._running():
+            lacking.update(self.cache.lacking(sequence, self._furthest(sequence)))
+        return any(count > self.cache.pools[name].available for name, count in lacking.items())
 
-    def schedule(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         """Every decoding sequence gets its token; prompts share what is left of the budget."""
-        step = Step()
-        for sequence in [s for s in self._admitted if s.runnable and s.lacks_a_block]:
-            self._grow(sequence, step.preempted)
-        budget = self._max_step_tokens
-        decoding: list[Sequence] = []
-        prompts: list[Sequence] = []
-        for sequence in self._admitted:
-            if sequence.runnable:
-                (prompts if sequence.pending > 1 else decoding).append(sequence)
-        for sequence in decoding + prompts:
-            if not budget:
+        output, budget, running = SchedulerOutput(), self.max_step_tokens, self._running()
+        for sequence in running:
+            while sequence.tables and not self.cache.grow(sequence, self._furthest(sequence)):
+                victims = (other for other in reversed(self._admitted) if not other.pinned)
+                output.preempted.append(victim := next(victims, sequence))
+                self.remove(victim)
+        decoding = [s for s in running if s.tables and s.pending == 1][:budget]
+        prompts = [s for s in running if s.tables and s.pending > 1]
+        budget -= len(decoding)
+        for sequence in decoding:
+            if self._chunk_end(sequence, 1) > sequence.computed:
+                drafts = self._draft(sequence, budget) if self._proposer else []
+                output.chunks.append(self._chunk(sequence, len(sequence.tokens), drafts))
+                budget -= len(drafts)
+        may_exceed = True
+        for sequence in prompts:
+            if budget <= 0:
                 break
-            self._adopt_cached_blocks(sequence)
-            if length := min(sequence.computable, budget):
-                step.chunks.append(self._chunk(sequence, length))
-                budget -= length
-        return step
+            if sequence.pending > BLOCK_SIZE:
+                self.cache.skip_cached(sequence)
+            end = self._chunk_end(sequence, budget, may_exceed)
+            if end > sequence.computed and self.cache.grow(sequence, end):
+                budget, may_exceed = budget - (end - sequence.computed), False
+                output.chunks.append(self._chunk(sequence, end, []))
+        return output
 
-    def finish(self, chunk: Chunk, computed: bool = True) -> None:
-        """Call this once for every scheduled chunk."""
-        if computed and chunk.sequence.runnable:
-            self._publish(chunk.sequence, chunk.start, chunk.end)
-        if chunk in self._covered:
-            self._covered.remove(chunk)
-        else:
-            self.pool.release(chunk.blocks)
-        if chunk.original is not None and chunk.sequence.runnable and not computed:
-            chunk.sequence.blocks.insert(-1, chunk.original)  # it may not have been copied yet
-            chunk.sequence.borrowed_tail = True
-        elif chunk.original is not None:
-            self.pool.release([chunk.original])
+    def finish(self, chunk: Chunk, kept: int | None = None) -> bool:
+        """Call this once for every chunk. With `kept`, the tokens after so many are rolled back.
 
-    def mark_computed(self, sequence: Sequence, tokens: int) -> None:
-        self._publish(sequence, sequence.computed, tokens)
+        Returns False if they cannot be, since the step overwrote a recurrent state.
+        """
+        sequence, end = chunk.sequence, chunk.end
+        is_intact = True
+        if kept is not None and kept < chunk.length:
+            border = self.cache.earliest_rollback(chunk.blocks, chunk.start, chunk.start + kept)
+            is_intact = border is not None
+            end = sequence.computed = chunk.start if border is None else border
+        self.cache.end_step(sequence, chunk.blocks, chunk.start, end)
+        return is_intact
 
-    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
-        first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
-        if first < last:
-            for index, key in enumerate(sequence.keys(first, last), first):
-                self.pool.publish(sequence.blocks[index], key)
-        sequence.computed = max(sequence.computed, end)
+    def _running(self) -> list[Sequence]:
+        """A request may have more choices than the limit. The later ones wait for the earlier."""
+        return [s for s in self._admitted[: self._max_sequences] if s.is_running]
 
-    def _chunk(self, sequence: Sequence, length: int) -> Chunk:
-        original = None
-        if sequence.borrowed_tail:  # `_grow` has put a block of its own behind it
-            original, sequence.borrowed_tail = sequence.blocks.pop(-2), False
-        blocks = sequence.blocks[: blocks_for(sequence.computed + length)]
-        samples = length == sequence.pending
-        self._covered.add(
-            chunk := Chunk(sequence, sequence.computed, length, blocks, samples, original)
-        )
-        return chunk
+    def _furthest(self, sequence: Sequence) -> int:
+        """The end of the largest chunk that the sequence could get in this step."""
+        return self._chunk_end(sequence, self.max_step_tokens, may_exceed=True)
 
-    def _release(self, sequence: Sequence, blocks: list[int]) -> None:
-        for chunk in [chunk for chunk in self._covered if chunk.sequence is sequence]:
-            self._covered.remove(chunk)
-            self.pool.hold(chunk.blocks)
-        self.pool.release(blocks)
+    def _chunk_end(self, sequence: Sequence, budget: int, may_exceed: bool = False) -> int:
+        """With `may_exceed`, a bidirectional image that is larger than the budget runs whole."""
+        request, start = sequence.request, sequence.computed
+        end = min(len(sequence.tokens), start + budget)
+        if request.status is Status.DECODING:
+            return end
+        ready = len(sequence.tokens) if request.first_missing is None else request.first_missing
+        end = min(end, ready)
+        if self.cache.takes_snapshots:
+            end = _cut_for_snapshots(sequence, end)
+        if image := request.image_around(end):
+            runs_whole = image.start <= start and may_exceed and image.end <= ready
+            end = image.end if runs_whole else image.start
+        return max(end, start)
 
-    def _grow(self, sequence: Sequence, preempted: list[Sequence]) -> None:
-        while sequence.runnable and sequence.lacks_a_block:
-            if self.pool.available:
-                sequence.blocks += self.pool.allocate(1)
-            else:
-                preempted.append(next(s for s in reversed(self._admitted) if not s.pinned))
-                self.remove(preempted[-1])
+    def _draft(self, sequence: Sequence, budget: int) -> list[int]:
+        request, tokens = sequence.request, sequence.tokens
+        most = min(budget, request.job.sampling.max_tokens - sequence.generated - 1)
+        if request.status is not Status.DECODING or tokens[-1] == PENDING_TOKEN or most < 1:
+            return []
+        drafts = self._proposer(tokens, most)[:most] if self._proposer else []
+        has_room = drafts and self.cache.grow(sequence, len(tokens) + len(drafts))
+        return drafts if has_room and self.cache.keep_state(sequence) else []
 
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        # The last token always runs, since the next one comes from its logits.
-        last = (len(sequence.tokens) - 1) // BLOCK_SIZE
-        return self.pool.match(sequence.keys(sequence.computed // BLOCK_SIZE, last))
+    def _chunk(self, sequence: Sequence, end: int, drafts: list[int]) -> Chunk:
+        start, samples, end = sequence.computed, end == len(sequence.tokens), end + len(drafts)
+        blocks = self.cache.begin_step(sequence, end)
+        sequence.computed = end
+        return Chunk(sequence, start, end - start, blocks, samples, drafts)
 
-    def _adopt_cached_blocks(self, sequence: Sequence) -> None:
-        """Prompts that arrive together share a prefix that none could find when admitted."""
-        if sequence.pending <= BLOCK_SIZE or not (hits := self._cached_blocks(sequence)):
-            return
-        first = sequence.computed // BLOCK_SIZE
-        last = first + len(hits)
-        self.pool.hold(hits)
-        self._release(sequence, sequence.blocks[first:last])
-        sequence.blocks[first:last] = hits
-        sequence.cached += last * BLOCK_SIZE - sequence.computed
-        sequence.computed = last * BLOCK_SIZE
+
+def _priority(sequence: Sequence) -> tuple[int, float]:
+    return sequence.request.job.priority
+
+
+def _cut_for_snapshots(sequence: Sequence, end: int) -> int:
+    """End a chunk where a later prompt is likely to part from this one, on a block's border.
+
+    Those places are the end of each item, the end of the prompt, and wherever a chunk ends anyway.
+    """
+    prompt = sequence.request.job.prompt
+    places = [item.spans[-1].end for item in prompt.items]
+    places.append(len(prompt.token_ids) - _REWRITTEN_TOKENS)
+    if end < len(prompt.token_ids):
+        places.append(end)
+    borders = (place - place % BLOCK_SIZE for place in places)
+    return min((border for border in borders if sequence.computed < border < end), default=end)

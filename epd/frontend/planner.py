@@ -56,7 +56,7 @@ class Planner:
         sampling = self.defaults.complete(query.sampling, grammar, prompt, context, _param(query))
         params = query.params or DisaggregatedParams()
         params = replace(params, multimodal_hashes=prompt.hashes)
-        if self._family.decoder.mrope_axes and prompt.items:
+        if self._family.decoder.uses_mrope and prompt.items:
             params = await asyncio.to_thread(_with_positions, params, prompt, query)
         return Plan(prompt, sampling, params, media)
 

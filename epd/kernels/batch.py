@@ -1,4 +1,4 @@
-"""Where the rows of one forward pass sit in the paged KV pool."""
+"""Where the rows of one forward pass sit in a cache group's pool of blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from epd.kernels.device import upload
-from epd.protocol.prompt import BLOCK_SIZE
+from epd.protocol.prompt import BLOCK_SIZE, Span
 
 
 @dataclass(frozen=True, slots=True)
 class SequenceSlice:
-    """Consecutive tokens of one sequence. They attend to themselves and to the `start` before."""
+    """Consecutive tokens of one sequence, which follow `start` tokens that are computed already.
+
+    For KV, `blocks[i]` holds the tokens from `i * BLOCK_SIZE` on. Entries that lie wholly before an
+    attention window may be stale, and are never read. For recurrent state, `blocks` has one entry.
+    """
 
     start: int
     length: int
     blocks: Sequence[int]
+    bidirectional: Sequence[
+        Span
+    ] = ()  # images among its tokens that attend to themselves both ways
 
     @property
     def end(self) -> int:
@@ -27,7 +34,7 @@ class SequenceSlice:
 
 
 class PagedBatch:
-    """The segments of a step, whose tokens lie one after another in the rows of its tensors."""
+    """The slices of a step, whose tokens lie one after another in the rows of its tensors."""
 
     def __init__(
         self,
@@ -40,20 +47,31 @@ class PagedBatch:
         self._device = device
         self._tiles: dict[int, Tensor] = {}
         tables, owners, indices = buffers or (upload(each, device) for each in _layout(slices))
-        self.tables = tables  # [segment, block]
-        self.owners = owners  # [row]: its segment
-        self.indices = indices  # [row]: its place in its sequence
+        self.tables = tables  # [slice, block]
+        self.owners = owners  # [row]: the number of the row's slice
+        self.indices = indices  # [row]: the row's place in its sequence
 
     @cached_property
     def singles(self) -> int:
-        """How many segments of one token lead the batch. The scheduler puts decoding first."""
+        """How many slices of one token lead the batch. The scheduler puts decoding first."""
         longer = (number for number, s in enumerate(self.slices) if s.length > 1)
         return next(longer, len(self.slices))
 
-    def tiles(self, size: int) -> Tensor:
-        """The segments after `singles` in pieces of up to `size` rows: [tile, (first row, count)].
+    @cached_property
+    def last_visible(self) -> Tensor:
+        """[row]: the last token of the row's bidirectional image, or else the row's own index."""
+        if not any(piece.bidirectional for piece in self.slices):
+            return self.indices
+        lasts = [np.arange(piece.start, piece.end) for piece in self.slices]
+        for own, piece in zip(lasts, self.slices, strict=True):
+            for span in piece.bidirectional:
+                own[span.start - piece.start : span.end - piece.start] = span.end - 1
+        return upload(np.concatenate(lasts), self._device)
 
-        Those with the longest context come first, so that a GPU does not end on them.
+    def tiles(self, size: int) -> Tensor:
+        """The slices after `singles` in pieces of up to `size` rows: [tile, (first row, count)].
+
+        The tiles with the longest context come first, so that a GPU does not end on them.
         """
         if size not in self._tiles:
             tiles, row = [], self.singles
@@ -67,8 +85,14 @@ class PagedBatch:
 
     @cached_property
     def slots(self) -> tuple[Tensor, Tensor]:
-        """The block, and the place in it, that takes each row's key and value."""
+        """The block, and the place in that block, that takes each row's key and value."""
         return self.tables[self.owners, self.indices // BLOCK_SIZE], self.indices % BLOCK_SIZE
+
+    def select(self, rows: Sequence[int]) -> "PagedBatch":
+        """A batch of only these rows, each as a slice of one token."""
+        places = [(index, s.blocks) for s in self.slices for index in range(s.start, s.end)]
+        chosen = (places[row] for row in rows)
+        return PagedBatch([SequenceSlice(at, 1, blocks) for at, blocks in chosen], self._device)
 
 
 def tables_of(slices: Sequence[SequenceSlice]) -> NDArray[np.int64]:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Linear, Lookup, with_residual
+from epd.kernels.ops import Linear
+from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Lookup, with_residual
 
 _POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 _TYPICAL_ROWS = 256  # oneDNN picks a weight layout for a row count; any count then works with it

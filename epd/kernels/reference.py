@@ -3,53 +3,49 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal, Protocol
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd.kernels.batch import PagedBatch
+from epd.kernels.batch import PagedBatch, SequenceSlice
+from epd.kernels.delta_rule import delta_rule
+from epd.kernels.ops import (
+    AttentionOptions,
+    DeltaRuleWeights,
+    Linear,
+    Op,
+    Rotation,
+    RoutedMlps,
+    Routing,
+    Value,
+)
 from epd.protocol.prompt import BLOCK_SIZE
 
-Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu"]
+Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid"]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
 }
 
-
-class Linear(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Project the contiguous rows of `x`, [row, in], and add `residual`, [row, out]."""
-
-
-@dataclass(frozen=True, slots=True)
-class Rotation:
-    """The cosine and sine of each row's rotary angles, [row, head_dim / 2], in float32."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-@dataclass(frozen=True, slots=True)
-class LayerWeights:
-    """One layer of a decoder."""
-
-    attention_norm: Tensor
-    qkv: Linear
-    head_gains: Tensor | None  # of a norm on each query and key head: [head, head_dim]
-    out: Linear
-    mlp_norm: Tensor
-    gated: Linear
-    down: Linear
-
+CAUSAL = AttentionOptions()
 
 Lookup = Callable[[Tensor], Tensor]  # a table's rows by their indices, as `compute`
-Stack = Callable[[Tensor, Rotation, list[Tensor], PagedBatch], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    """One expert's gated MLP. The tensors may be views of a mapped file."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
 
 
 class Kernels:
@@ -68,9 +64,9 @@ class Kernels:
         """A small weight, such as a norm's, ready to combine with activations."""
         return weight.to(self.device, self.compute, copy=True)
 
-    def pool(self, shape: Sequence[int]) -> Tensor:
-        """Room for KV. Left unwritten, it costs no host memory."""
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def pool(self, nbytes: int) -> Tensor:
+        """Bytes for the caches' blocks. Left unwritten, they cost no host memory."""
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
@@ -81,13 +77,15 @@ class Kernels:
         activate = ACTIVATIONS[activation]
         return with_residual(lambda x: activate(F.linear(x, weight, bias)))
 
-    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Linear:
-        """silu(x @ gate.T) * (x @ up.T), as one product. `bias` is the gate's and then up's."""
+    def gated_linear(
+        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Linear:
+        """activation(x @ gate.T) * (x @ up.T), as one product. `bias` is gate's, then up's."""
         both = self.linear(torch.cat([gate, up]), bias)
 
         def project(x: Tensor) -> Tensor:
             gates, values = both(x).chunk(2, dim=-1)
-            return F.silu(gates) * values
+            return ACTIVATIONS[activation](gates) * values
 
         return with_residual(project)
 
@@ -100,11 +98,29 @@ class Kernels:
         table = self.place(table)
         return table.__getitem__, with_residual(lambda x: F.linear(x, table))
 
-    def stack(
-        self, layers: Sequence[LayerWeights], heads: int, head_dim: int, eps: float
-    ) -> Stack | None:
-        """All of a decoder's layers as one call, if these kernels have that. It overwrites `x`."""
-        return None
+    def experts(
+        self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
+    ) -> RoutedMlps:
+        """Rows are grouped by expert, and an expert that no row chose is not read."""
+        mlps = [
+            (self.gated_linear(e.gate, e.up, activation=activation), self.linear(e.down))
+            for e in experts
+        ]
+
+        def run(x: Tensor, router_logits: Tensor) -> Tensor:
+            weights, chosen = route(router_logits, routing)
+            out = torch.zeros_like(x)
+            for expert in chosen.unique().tolist():
+                rows, ranks = (chosen == expert).nonzero().T
+                gated, down = mlps[expert]
+                out.index_add_(0, rows, down(gated(x[rows])) * weights[rows, ranks, None].to(x))
+            return out
+
+        return run
+
+    def compile(self, ops: Sequence[Op], results: Sequence[Value]) -> Sequence[Op]:
+        """Operations that give the same `results`. A fast path merges what it can run at once."""
+        return ops
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)
@@ -126,41 +142,52 @@ class Kernels:
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1).contiguous()
 
     def paged_attention(
-        self, qkv: Tensor, rotation: Rotation, kv: Tensor, batch: PagedBatch
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        kv: Tensor,
+        batch: PagedBatch,
+        options: AttentionOptions = CAUSAL,
     ) -> Tensor:
-        """Rotate queries and keys, store keys and values, and attend causally.
+        """Norm and rotate queries and keys, store keys and values, and attend.
 
         `qkv` is [row, (heads + 2 * kv_heads) * head_dim], and may be overwritten. `kv` is one
         layer's strided view of the pool, [block, kv_head, 2, block_size, head_dim]. The result is
         [row, heads * head_dim].
         """
-        kv_heads, head_dim = kv.shape[1], kv.shape[4]
+        new_heads, head_dim = kv.shape[1] * options.stores, kv.shape[4]
         heads = qkv.view(len(qkv), -1, head_dim)
-        rotated = rotate(heads[:, :-kv_heads], rotation)
-        blocks, offsets = batch.slots
-        kv[blocks, :, 0, offsets] = rotated[:, -kv_heads:].to(kv.dtype)
-        kv[blocks, :, 1, offsets] = heads[:, -kv_heads:].to(kv.dtype)
+        if (gains := options.gains) is not None:
+            normed = heads[:, : len(gains)]
+            torch.mul(F.rms_norm(normed, (head_dim,), eps=options.eps), gains, out=normed)
+        query_heads = heads.shape[1] - 2 * new_heads
+        rotated = rotate(heads[:, : query_heads + new_heads], rotation)
+        if options.stores:
+            blocks, offsets = batch.slots
+            kv[blocks, :, 0, offsets] = rotated[:, query_heads:].to(kv.dtype)
+            kv[blocks, :, 1, offsets] = heads[:, -new_heads:].to(kv.dtype)
 
-        queries = rotated[:, :-kv_heads].split([piece.length for piece in batch.slices])
-        outputs = [
-            _attend(query, kv, table, piece.end)
-            for query, table, piece in zip(queries, batch.tables, batch.slices, strict=True)
-        ]
-        return torch.cat(outputs).flatten(1)
+        lengths = [piece.length for piece in batch.slices]
+        queries = rotated[:, :query_heads].split(lengths)
+        lasts = (batch.last_visible if options.bidirectional else batch.indices).split(lengths)
+        each = zip(queries, lasts, batch.tables, batch.slices, strict=True)
+        return torch.cat([_attend(*arguments, kv, options) for arguments in each]).flatten(1)
 
-    def normed_attention(
-        self,
-        qkv: Tensor,
-        gains: Tensor,
-        eps: float,
-        rotation: Rotation,
-        kv: Tensor,
-        batch: PagedBatch,
+    def delta_rule(
+        self, projected: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: PagedBatch
     ) -> Tensor:
-        """`paged_attention` after an RMS norm of each query and key head: [head, head_dim]."""
-        heads = qkv.view(len(qkv), -1, gains.shape[1])[:, : len(gains)]
-        torch.mul(F.rms_norm(heads, gains.shape[1:], eps=eps), gains, out=heads)
-        return self.paged_attention(qkv, rotation, kv, batch)
+        """Gated DeltaNet between its projections: convolution, delta rule and gated norm.
+
+        A row of `projected` holds all queries, keys, values and output gates, and then for each
+        value head the logit of its writing strength, and for each that of its decay. It may be
+        overwritten. The result is [row, value_heads * value_dim].
+
+        `states` is one layer's strided view of the pool, [block, key_head, size], in float32. A key
+        head has the matrices of its value heads, [group, key_dim, value_dim], and then its latest
+        inputs to the convolution, [tap - 1, (query, key, values)]. Each slice advances its one
+        block. For a slice that starts a sequence, what the block held does not matter.
+        """
+        return delta_rule(projected, weights, states, batch)
 
 
 def with_residual(project: Callable[[Tensor], Tensor]) -> Linear:
@@ -171,27 +198,48 @@ def with_residual(project: Callable[[Tensor], Tensor]) -> Linear:
     return linear
 
 
+def route(router_logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The weights of each row's chosen experts in float32, and their numbers: [row, top_k]."""
+    weights, chosen = router_logits.softmax(dim=-1, dtype=torch.float32).topk(routing.top_k)
+    if routing.renormalise:
+        weights = weights / weights.sum(dim=-1, keepdim=True)
+    return weights if routing.scales is None else weights * routing.scales[chosen], chosen
+
+
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Turn each pair (i, i + head_dim / 2) of `heads`, [row, head, head_dim], by its angle."""
-    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+    """Turn each pair (i, i + rotary_dim / 2) of `heads`, [row, head, head_dim], by its angle."""
+    cos, sin, half = rotation.cos[:, None], rotation.sin[:, None], rotation.cos.shape[1]
+    low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(heads.dtype)
 
 
-def _attend(query: Tensor, kv: Tensor, table: Tensor, context: int) -> Tensor:
-    """`query`, [row, head, head_dim], holds the last rows of a sequence of `context` tokens."""
-    pages = kv[table[: -(-context // BLOCK_SIZE)]]
-    keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context].to(query.dtype)
-    rows = len(query)
+def _attend(
+    query: Tensor,
+    last_visible: Tensor,
+    table: Tensor,
+    piece: SequenceSlice,
+    kv: Tensor,
+    options: AttentionOptions,
+) -> Tensor:
+    """`query`, [row, head, head_dim], holds the rows of one slice."""
+    first = max(piece.start + 1 - options.window, 0) if options.window else 0
+    pages = kv[table[first // BLOCK_SIZE : -(-piece.end // BLOCK_SIZE)]]
+    visible = slice(skipped := first % BLOCK_SIZE, skipped + piece.end - first)
+    keys, values = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, visible].to(query.dtype)
+    is_plain_causal = piece.start == 0 and not (options.window or options.bidirectional)
     mask = None
-    if 1 < rows < context:
-        mask = torch.ones(rows, context, dtype=torch.bool, device=query.device).tril(context - rows)
+    if piece.length > 1 and not is_plain_causal:
+        places = torch.arange(first, piece.end, device=query.device)
+        mask = places <= last_visible[:, None]
+        if options.window:
+            mask &= places > places[-piece.length :, None] - options.window
     attended = F.scaled_dot_product_attention(
         query.transpose(0, 1)[None],
         keys[None],
         values[None],
         attn_mask=mask,
-        is_causal=rows == context,
+        is_causal=is_plain_causal,
+        scale=options.scale,
         enable_gqa=True,
     )
     return attended[0].transpose(0, 1)

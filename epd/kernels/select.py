@@ -6,7 +6,7 @@ import torch
 
 from epd.errors import ConfigError
 from epd.kernels.cpu.build import BuildError
-from epd.kernels.cpu.ops import NativeKernels
+from epd.kernels.cpu.kernels import NativeKernels
 from epd.kernels.packed import (
     FbgemmKernels,
     OneDnnKernels,
@@ -56,7 +56,7 @@ def torch_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
 def gpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
-        from epd.kernels.cuda.ops import TritonKernels
+        from epd.kernels.cuda.kernels import TritonKernels
 
         kernels = TritonKernels(device, dtype)
         kernels.vision_attention(kernels.place(torch.ones(1, 3 * 64)), 1, [1], None)

@@ -16,18 +16,18 @@ class Topic(IntEnum):
 
 
 class Ranks:
-    """A rank on its own. `epd.cluster.group` has the kind that has peers."""
+    """A rank on its own. `epd.cluster.group` has the subclass for tensor parallelism."""
 
     rank = 0
     size = 1
 
     def share(self, count: int) -> slice:
-        """This rank's run of `count` things. The last may get fewer."""
+        """This rank's run of `count` rows or columns. The last rank may get fewer."""
         each = -(-count // self.size)
         return slice(min(self.rank * each, count), min((self.rank + 1) * each, count))
 
     def sum(self, x: "Tensor") -> "Tensor":
-        """Add every rank's `x` into it, on all of them."""
+        """An all-reduce: on every rank, `x` becomes the sum of all ranks' `x`."""
         return x
 
     def broadcast(self, x: "Tensor") -> "Tensor":
@@ -35,7 +35,7 @@ class Ranks:
         return x
 
     def join(self, x: "Tensor") -> "Tensor":
-        """Every rank's columns side by side. All must have equally many."""
+        """An all-gather: every rank's columns side by side. All must have equally many."""
         return x
 
     def all_gather(self, message: Any) -> list[Any]:

@@ -29,9 +29,7 @@ class Weights:
 
         It maps the file: a slice of it reads only those bytes, and what is kept must be a copy.
         """
-        if name not in self:
-            raise ModelError(f"{self.source} has no weight {self.prefix}{name}.")
-        tensor = self.readers[self.prefix + name]()
+        tensor = self._map(name)
         if tensor.shape != shape:
             raise ModelError(
                 f"{self.source}: {self.prefix}{name} has shape {tuple(tensor.shape)}, but the "
@@ -39,6 +37,14 @@ class Weights:
             )
         return tensor
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._map(name).shape)
+
     def affine(self, name: str, outputs: int, *inputs: int) -> tuple["Tensor", "Tensor"]:
         """A layer's weight and bias."""
         return self.read(f"{name}.weight", outputs, *inputs), self.read(f"{name}.bias", outputs)
+
+    def _map(self, name: str) -> "Tensor":
+        if name not in self:
+            raise ModelError(f"{self.source} has no weight {self.prefix}{name}.")
+        return self.readers[self.prefix + name]()

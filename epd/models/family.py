@@ -1,14 +1,13 @@
 """What a model family provides. All but its vision tower works without torch."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from epd.errors import RequestError
+from epd.layers.stack import DecoderConfig
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Checkpoint
-from epd.models.decoder_config import DecoderConfig
 from epd.models.recipe import Clip, Recipe, Size
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Box, Grid, Modality
@@ -41,13 +40,16 @@ class VisionTower(Protocol):
         """Each part's embeddings, [token, embedding_width]."""
 
 
-class Family(ABC):
-    """A checkpoint, as its architecture reads it. The constructor refuses what epd lacks."""
+class Family:
+    """A checkpoint, as its architecture reads it.
 
-    placeholders: ClassVar[tuple[str, ...]]  # the tokens that embeddings replace
-    slots: ClassVar[Mapping[str, Modality]]  # what a chat template prints for an item
+    The constructor sets `decoder`, and refuses a config that asks for something that epd lacks.
+    """
+
+    placeholders: ClassVar[tuple[str, ...]] = ()  # the tokens that embeddings replace
+    slots: ClassVar[Mapping[str, Modality]] = {}  # what a chat template prints for an item
     video_part: ClassVar[Mapping[str, str]] = {"type": "video"}  # what makes it print a video's
-    options: ClassVar[tuple[str, ...]]  # the media options that mean something here
+    options: ClassVar[tuple[str, ...]] = ()  # the media options that apply to this family
     renames: ClassVar[Mapping[str, str]] = {}  # starts of weights' names, and those that epd uses
     default_fps: float = 2.0
     decoder: DecoderConfig
@@ -56,6 +58,10 @@ class Family(ABC):
         self.checkpoint = checkpoint
         self.config = checkpoint.settings("config.json")
         self.config.require("quantization_config")
+
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.slots)
 
     def weights(self, readers: Mapping[str, Callable[[], "Tensor"]] | None = None) -> Weights:
         """The checkpoint's tensors, or those of `readers`, under the names that epd uses.
@@ -75,12 +81,13 @@ class Family(ABC):
         if unknown := options.given.keys() - self.options:
             raise RequestError(
                 f"mm_processor_kwargs: {self.checkpoint.name} has no use for {min(unknown)}. It "
-                f"takes {', '.join(self.options)}.",
+                f"takes {', '.join(self.options) or 'text only'}.",
                 "mm_processor_kwargs",
             )
 
-    @abstractmethod
-    def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan: ...
+    def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan:
+        """A family whose `slots` have an image provides this and `load_tower`."""
+        raise NotImplementedError
 
     def plan_video(self, clip: Clip, frames: Sequence[int], options: MediaOptions) -> ItemPlan:
         """`frames` are those that `sample_frames` chose."""
@@ -90,5 +97,11 @@ class Family(ABC):
         """A family whose `slots` have a video provides this and `plan_video`."""
         raise NotImplementedError
 
-    @abstractmethod
-    def load_tower(self, weights: Weights, kernels: "Kernels") -> VisionTower: ...
+    def load_tower(self, weights: Weights, kernels: "Kernels") -> VisionTower:
+        raise NotImplementedError
+
+
+class TextFamily(Family):
+    """A model without a tower. Its checkpoint has the decoder directly under `model`."""
+
+    renames: ClassVar[Mapping[str, str]] = {"model.": "model.language_model."}

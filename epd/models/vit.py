@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd.kernels.reference import Activation, Kernels, Linear, Rotation
+from epd.kernels.ops import Linear, Rotation
+from epd.kernels.reference import Activation, Kernels
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.recipe import Normalisation

@@ -14,6 +14,10 @@ Grid = tuple[int, int, int]  # frames, rows, columns
 PartKey = tuple[str, int]  # mm_hash, and the part's index in its item
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
 class Box(NamedTuple):
     left: int
     top: int

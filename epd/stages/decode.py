@@ -1,91 +1,81 @@
-"""The decode stage: take over a prompt's KV, and generate the rest of the answer."""
+"""The decode stage: pull a prompt's state from prefill, and have the engine generate the rest."""
 
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from epd.engine.sequence import Sequence, blocks_for
+from epd.engine.core import Engine
+from epd.engine.outputs import Admitted
 from epd.errors import HandoverError
 from epd.protocol.handover import KvHandle
-from epd.protocol.messages import Emit, Failed, Generate, Reserve, Reserved, Timed, Token
-from epd.protocol.prompt import BLOCK_SIZE
-from epd.stages.generation import Generation
+from epd.protocol.messages import Emit, Failed, Generate, Reserve, Reserved, Timed
 from epd.stages.kv_exchange import KvExchange
+from epd.stages.positions import check_positions
 from epd.transfer.pulls import Pull
 
 
-@dataclass(frozen=True, slots=True)
-class _Handover:
-    kv: KvHandle
-    agents: Mapping[str, bytes]
-    first_tokens: list[Token]
-
-
 @dataclass(slots=True)
-class _Request:
-    sequence: Sequence
-    since: float = field(default_factory=time.time)
-    waited: float | None = None  # for its blocks, once it has them
-    handover: _Handover | None = None
-    pull: Pull | None = None
-    pull_start: float = 0.0
+class _Import:
+    """A request whose state has not arrived yet. The pull needs both its blocks and its handle."""
+
+    is_admitted: bool = False
+    handover: tuple[Generate, KvHandle] | None = None
 
 
 class DecodeStage:
-    def __init__(self, generation: Generation, exchange: KvExchange, emit: Emit) -> None:
-        self._generation = generation
+    def __init__(self, engine: Engine, exchange: KvExchange, emit: Emit) -> None:
+        self._engine = engine
         self._exchange = exchange
         self._emit = emit
-        self._requests: dict[str, _Request] = {}
+        self._imports: dict[str, _Import] = {}
+        self._pulls: dict[str, tuple[Generate, Pull, float]] = {}  # with the time that each began
 
     @property
     def requests(self) -> Collection[str]:
-        return self._requests
+        return self._imports
 
     def reserve(self, command: Reserve | Generate) -> None:
-        sequence = self._generation.add(command.request_id, command.job)
-        self._requests[command.request_id] = _Request(sequence)
+        self._engine.add(command.request_id, command.job, remote_prefill=True)
+        self._imports[command.request_id] = _Import()
 
     def submit(self, command: Generate) -> None:
         """`first_gen_tokens` has a token for each of the job's choices."""
-        request_id, job, params = command.request_id, command.job, command.params
+        job, params = command.job, command.params
         if params.kv_handle is None or len(params.first_gen_tokens) != len(job.choices):
             raise HandoverError("generation_only needs the kv_handle and first token of a prefill.")
-        if request_id not in self._requests:
+        if command.request_id not in self._imports:
             self.reserve(command)
-        request = self._requests[request_id]
-        self._generation.position(request.sequence, params)
-        self._exchange.check(params.kv_handle, request.sequence)
-        firsts = zip(job.choices, params.first_gen_tokens, strict=True)
-        first_tokens = [Token(request_id, choice, token, None, None) for choice, token in firsts]
-        request.handover = _Handover(params.kv_handle, params.agents, first_tokens)
+        check_positions(params, job.prompt, self._engine.runner.decoder.config)
+        self._exchange.check(params.kv_handle, job, params.mrope_position_deltas or 0)
+        self._imports[command.request_id].handover = command, params.kv_handle
+        self._pull_if_ready(command.request_id)
+
+    def on_admitted(self, event: Admitted) -> None:
+        if pending := self._imports.get(event.request_id):
+            pending.is_admitted = True
+            self._emit(Reserved(event.request_id))
+            self._pull_if_ready(event.request_id)
 
     def advance(self) -> None:
-        for request_id, request in list(self._requests.items()):
-            if not request.sequence.blocks:
-                continue
-            if request.waited is None:
-                request.waited = time.time() - request.since
-                self._emit(Reserved(request_id))
-            if request.handover is None:
-                continue
-            if request.pull is None:
-                request.pull_start = time.time()
-                request.pull = self._pull(request.sequence, request.handover)
-            elif request.pull.error:
-                self._emit(Failed(request_id, request.pull.error))
-            elif request.pull.succeeded:
-                span = request.pull_start, time.time(), request.pull.transport, request.pull.nbytes
+        for request_id, (command, pull, start) in list(self._pulls.items()):
+            if pull.error:
+                self._emit(Failed(request_id, pull.error))
+            elif pull.succeeded:
+                span = start, time.time(), pull.transport, pull.nbytes
                 self._emit(Timed(request_id, "pull_kv", *span))
-                firsts = request.handover.first_tokens
-                self._generation.decode(request.sequence, firsts, request.waited)
+                params = command.params
+                firsts = dict(zip(command.job.choices, params.first_gen_tokens, strict=True))
+                self._engine.start_decoding(request_id, firsts, params.mrope_position_deltas)
                 self.release(request_id)
 
     def release(self, request_id: str) -> None:
-        self._requests.pop(request_id, None)
+        self._imports.pop(request_id, None)
+        self._pulls.pop(request_id, None)
 
-    def _pull(self, sequence: Sequence, handover: _Handover) -> Pull:
-        """Pull only the blocks that this worker's own prefix cache lacks."""
-        cached = sequence.computed // BLOCK_SIZE
-        blocks = sequence.blocks[cached : blocks_for(handover.kv.tokens)]
-        return self._exchange.pull(handover.kv, cached, blocks, handover.agents)
+    def _pull_if_ready(self, request_id: str) -> None:
+        pending = self._imports[request_id]
+        if pending.is_admitted and pending.handover:
+            (command, kv), start = pending.handover, time.time()
+            targets = self._engine.import_state(request_id)
+            pull = self._exchange.pull(kv, targets, command.params.agents)
+            self._pulls[request_id] = command, pull, start

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epd.errors import EpdError, OutOfMemory, WorkerError
+from epd.engine.core import Unlocked
+from epd.errors import EpdError, OutOfMemory, WorkerError, WorkerLost
 from epd.kernels.device import finish, guarded
 from epd.models.family import PartPixels, VisionTower
 from epd.protocol.handles import Handle, Transports
@@ -26,7 +27,6 @@ from epd.protocol.messages import (
 from epd.protocol.prompt import Box, PartKey
 from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.pixel_inbox import Delivery, PixelInbox
-from epd.stages.stage import Work
 from epd.transfer.exports import Payload
 from epd.transfer.pulls import Pull
 from epd.transfer.region import Bytes
@@ -117,8 +117,8 @@ class EncodeStage:
             if not entry.holders and (landed := self._queue.pop(entry, None)):
                 self._inbox.release(landed.delivery)
 
-    def next_work(self) -> Work[Sequence[Tensor]] | None:
-        """The first parts that fit one batch, whichever requests they belong to."""
+    def step(self, unlocked: Unlocked) -> bool:
+        """Encode the first parts that fit one batch. Returns whether there were any."""
         batch: dict[Entry, _Landed] = {}
         room = self._max_batch_tokens
         for entry in sorted(self._queue, key=lambda entry: self._queue[entry].due):
@@ -126,14 +126,20 @@ class EncodeStage:
                 break
             batch[entry] = self._queue.pop(entry)
         if not batch:
-            return None
+            return False
         self._cache.hold(batch)
         self._count(batch)
-        return Work(
-            partial(self._encode, batch),
-            partial(self._commit, batch, time.time()),
-            partial(self._fail, batch),
-        )
+        start = time.time()
+        try:
+            with unlocked():
+                outputs = self._encode(batch)
+        except WorkerLost:
+            raise
+        except EpdError as error:
+            self._fail(batch, error)
+        else:
+            self._commit(batch, start, outputs)
+        return True
 
     def _land(self, delivery: Delivery, pull: Pull) -> None:
         request_id, mm_hash = delivery.command.request_id, delivery.command.mm_hash

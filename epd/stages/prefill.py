@@ -1,13 +1,15 @@
 """The prefill stage: a prompt and its embeddings to KV and the first token."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from epd.engine.sequence import Sequence
+import numpy as np
+
+from epd.engine.core import Engine
+from epd.engine.outputs import Admitted, FirstTokens
 from epd.errors import EmbeddingMismatch, EpdError, MissingItem, PlaceholderMismatch
-from epd.protocol.handles import Handle
+from epd.protocol.handles import Handle, Transports
 from epd.protocol.handover import DisaggregatedParams, EncodedItem
 from epd.protocol.messages import (
     Consumer,
@@ -18,31 +20,31 @@ from epd.protocol.messages import (
     Origin,
     Prefilled,
     Timed,
-    Token,
 )
 from epd.protocol.prompt import MediaItem, PartKey, parts_of
 from epd.stages.encoder_cache import EncoderCache, Entry
-from epd.stages.generation import Generation
 from epd.stages.kv_exchange import KvExchange
+from epd.stages.positions import check_positions
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.transfers import Transfers
 
 
 @dataclass(slots=True)
-class _Request:
-    sequence: Sequence
-    params: DisaggregatedParams
-    consumer: Consumer | None
-    coming: frozenset[str]
+class _Prompt:
+    """What this stage adds to a request of the engine: where its embeddings come from."""
+
+    command: Generate
     handles: dict[PartKey, Handle]
     agents: dict[str, bytes]
+    cached_tokens: int = 0
     entries: dict[PartKey, Entry] | None = None  # None until it has blocks and the cache has room
     awaited: dict[Entry, int] = field(default_factory=dict)  # each with its first placeholder
+    runs_up_to: int = 0  # the placeholder before which the engine has been told to stop
 
 
 @dataclass(frozen=True, slots=True)
-class _Landing:
-    """Embeddings on their way. They outlive the request that pulls them: others may wait too."""
+class _EmbeddingPull:
+    """It outlives the request that began it, since other requests may wait for the same parts."""
 
     request_id: str
     entries: list[Entry]
@@ -53,74 +55,97 @@ class _Landing:
 class PrefillStage:
     def __init__(
         self,
-        generation: Generation,
+        engine: Engine,
         cache: EncoderCache,
         exchange: KvExchange,
         transfers: Transfers,
         emit: Emit,
-        on_prefilled: Callable[[str], None],
     ) -> None:
-        self._generation = generation
+        self._engine = engine
         self._cache = cache
         self._exchange = exchange
         self._transfers = transfers
         self._emit = emit
-        self._on_prefilled = on_prefilled
-        self._requests: dict[str, _Request] = {}
-        self._landings: list[_Landing] = []
+        self._prompts: dict[str, _Prompt] = {}
+        self._gathering: dict[str, _Prompt] = {}  # admitted, and still without some embeddings
+        self._pulls: list[_EmbeddingPull] = []
 
     @property
     def requests(self) -> Collection[str]:
-        return self._requests
+        return self._prompts
 
     def submit(self, command: Generate) -> None:
-        items = command.job.prompt.items
-        self._cache.check_fits(parts_of(items))
-        for encoded in command.params.ec_items.values():
+        params, prompt = command.params, command.job.prompt
+        self._cache.check_fits(parts_of(prompt.items))
+        for encoded in params.ec_items.values():
             self._check_origin(Origin(encoded.width, encoded.dtype, encoded.model))
-        for item in items:
-            if item.mm_hash in command.params.ec_items:
-                _check_count(item, command.params.ec_items[item.mm_hash])
-        sequence = self._generation.add(command.request_id, command.job)
-        self._generation.position(sequence, command.params)
-        params = command.params
+        for item in prompt.items:
+            if item.mm_hash in params.ec_items:
+                _check_count(item, params.ec_items[item.mm_hash])
+        check_positions(params, prompt, self._engine.runner.decoder.config)
+        ids = None if params.mrope_position_ids is None else np.array(params.mrope_position_ids).T
+        self._engine.add(command.request_id, command.job, ids, params.mrope_position_deltas or 0)
         handles = {
             (mm_hash, index): handle
             for mm_hash, item in params.ec_items.items()
             for index, handle in enumerate(item.parts)
         }
-        self._requests[command.request_id] = _Request(
-            sequence, params, command.consumer, command.coming, handles, dict(params.agents)
-        )
+        self._prompts[command.request_id] = _Prompt(command, handles, dict(params.agents))
 
     def supply(self, command: Encoded) -> None:
-        if request := self._requests.get(command.request_id):
+        if prompt := self._prompts.get(command.request_id):
             self._check_origin(command.origin)
-            request.handles.update(command.parts)
-            request.agents.update(command.agents)
+            prompt.handles.update(command.parts)
+            prompt.agents.update(command.agents)
+
+    def on_admitted(self, event: Admitted) -> None:
+        if (prompt := self._prompts.get(event.request_id)) and prompt.command.job.prompt.items:
+            prompt.cached_tokens = event.cached_tokens
+            self._gathering[event.request_id] = prompt
 
     def advance(self) -> None:
-        self._land()
+        self._finish_pulls()
         cache_is_full = False
-        for request_id, request in list(self._requests.items()):
-            if request.entries is None and request.sequence.blocks:
-                parts = _uncomputed_parts(request.sequence)
+        for request_id, prompt in list(self._gathering.items()):
+            rows: dict[int, int] = {}
+            if prompt.entries is None:
+                parts = _uncached_parts(prompt)
                 if parts and cache_is_full:
                     continue  # in order, or small requests would starve a large one
-                request.entries = self._cache.acquire(parts)
-                if request.entries is None:
+                prompt.entries = self._cache.acquire(parts)
+                if prompt.entries is None:
                     cache_is_full = True
                     continue
-                self._start(request, request.entries)
+                rows = _assign_rows(prompt, prompt.entries)
             try:
-                if request.awaited:
-                    self._gather(request)
+                self._gather(prompt)
             except EpdError as error:
                 self._emit(Failed(request_id, error))
+                continue
+            first_missing = prompt.runs_up_to if prompt.awaited else None
+            self._engine.supply_embeddings(request_id, rows, first_missing)
+            if not prompt.awaited:
+                del self._gathering[request_id]
+
+    def on_first_tokens(self, event: FirstTokens) -> None:
+        """Hand the prompt's state over to another worker, or else decode here."""
+        request_id, handover = event.request_id, None
+        if not (prompt := self._prompts.get(request_id)):
+            return
+        self.release(request_id)
+        going = {token.choice: token.token for token in event.tokens if not token.finish}
+        if consumer := prompt.command.consumer:
+            handover = self._hand_over(prompt.command, consumer, event)
+        if going and not consumer:
+            self._engine.start_decoding(request_id, going)
+        else:
+            self._engine.abort(request_id)
+        self._emit(Prefilled(request_id, event.tokens, event.cached_tokens, handover))
 
     def release(self, request_id: str) -> None:
-        if (request := self._requests.pop(request_id, None)) and request.entries:
-            self._cache.release(request.entries.values())
+        self._gathering.pop(request_id, None)
+        if (prompt := self._prompts.pop(request_id, None)) and prompt.entries:
+            self._cache.release(prompt.entries.values())
 
     def _check_origin(self, theirs: Origin) -> None:
         own = self._cache.origin
@@ -134,82 +159,64 @@ class PrefillStage:
                 f"The embeddings are of another model ({theirs.model}) than this ({own.model})."
             )
 
-    def _start(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
-        sequence = request.sequence
-        for item in sequence.prompt.items:
-            for key, indices in _placeholders(item).items():
-                if entry := entries.get(key):
-                    sequence.media_rows.update(zip(indices, entry.rows(), strict=True))
-                    request.awaited.setdefault(entry, indices[0])
-        self._generation.prefill(sequence, partial(self._on_first_tokens, request))
-
-    def _gather(self, request: _Request) -> None:
-        """Pull what can be pulled, and let the sequence run up to the first part that it lacks."""
-        request.awaited = {e: index for e, index in request.awaited.items() if not e.ready}
-        for entry in request.awaited:
+    def _gather(self, prompt: _Prompt) -> None:
+        """Pull the embeddings that can be pulled, and see how far the prompt can run so far."""
+        prompt.awaited = {e: index for e, index in prompt.awaited.items() if not e.ready}
+        for entry in prompt.awaited:
             if entry.error:
                 raise entry.error
-        unclaimed = [entry for entry in request.awaited if entry.unclaimed]
+        unclaimed = [entry for entry in prompt.awaited if entry.unclaimed]
         for mm_hash, index in (entry.key for entry in unclaimed):
-            if mm_hash not in request.coming and (mm_hash, index) not in request.handles:
+            if mm_hash not in prompt.command.coming and (mm_hash, index) not in prompt.handles:
                 raise MissingItem(f"ec_items has no embeddings for item {mm_hash}.")
-        if offered := [entry for entry in unclaimed if entry.key in request.handles]:
-            self._pull(request, offered)
+        if offered := [entry for entry in unclaimed if entry.key in prompt.handles]:
+            self._pull(prompt, offered)
         # Text goes ahead of parts that are being encoded. A pull is too brief for an extra step.
-        if all(entry.key in request.handles for entry in request.awaited) and request.awaited:
-            request.sequence.horizon = request.sequence.horizon or 0
-        else:
-            request.sequence.horizon = min(request.awaited.values(), default=None)
+        if any(entry.key not in prompt.handles for entry in prompt.awaited):
+            prompt.runs_up_to = min(prompt.awaited.values())
 
-    def _pull(self, request: _Request, entries: list[Entry]) -> None:
-        cache = self._cache
-        reads = [Read(request.handles[e.key], cache.region, cache.extents(e)) for e in entries]
+    def _pull(self, prompt: _Prompt, entries: list[Entry]) -> None:
+        cache, request_id = self._cache, prompt.command.request_id
+        reads = [Read(prompt.handles[e.key], cache.region, cache.extents(e)) for e in entries]
         for entry in entries:
-            entry.filler = request.sequence.id
-        cache.hold(entries)  # for the reads
-        cache.hold(entries)  # for the landing
-        pull = self._transfers.pulls.pull(reads, request.agents, lambda _: cache.release(entries))
-        self._landings.append(_Landing(request.sequence.id, entries, pull, time.time()))
+            entry.filler = request_id
+        cache.hold(entries)  # until no read can write to them
+        cache.hold(entries)  # until `_finish_pulls` has marked them
+        pull = self._transfers.pulls.pull(reads, prompt.agents, lambda _: cache.release(entries))
+        self._pulls.append(_EmbeddingPull(request_id, entries, pull, time.time()))
 
-    def _land(self) -> None:
-        for landing in list(self._landings):
-            pull = landing.pull
+    def _finish_pulls(self) -> None:
+        for pending in list(self._pulls):
+            pull = pending.pull
             if pull.error:
-                for entry in landing.entries:
+                for entry in pending.entries:
                     self._cache.fail(entry, pull.error)
             elif pull.succeeded:
-                for entry in landing.entries:
+                for entry in pending.entries:
                     entry.ready = True
-                span = landing.start, time.time(), pull.transport, pull.nbytes
-                self._emit(Timed(landing.request_id, "pull_embeddings", *span))
+                span = pending.start, time.time(), pull.transport, pull.nbytes
+                self._emit(Timed(pending.request_id, "pull_embeddings", *span))
             else:
                 continue
-            self._landings.remove(landing)
-            self._cache.release(landing.entries)
-
-    def _on_first_tokens(self, request: _Request, tokens: list[Token]) -> None:
-        sequence, handover = request.sequence, None
-        sequence.media_rows = {}
-        self.release(sequence.id)
-        self._on_prefilled(sequence.id)
-        if request.consumer:
-            handover = self._hand_over(request, request.consumer, tokens)
-            self._generation.release(sequence.id)
-        else:
-            self._generation.decode(sequence, tokens)
-        self._emit(Prefilled(sequence.id, tuple(tokens), sequence.cached, handover))
+            self._pulls.remove(pending)
+            self._cache.release(pending.entries)
 
     def _hand_over(
-        self, request: _Request, consumer: Consumer, tokens: list[Token]
+        self, command: Generate, consumer: Consumer, event: FirstTokens
     ) -> DisaggregatedParams:
-        sequence, kv = request.sequence, None
+        request_id, tokens, kv = command.request_id, event.tokens, None
         if not all(token.finish for token in tokens):
-            kv = self._exchange.export(sequence, consumer)
+            state = self._engine.export_state(request_id)
+            # A consumer that may take minutes gets a copy, if its lease would crowd the pool.
+            is_crowded = consumer.unhurried and self._engine.cache.usage > 0.5
+            transports = Transports() if is_crowded else consumer.transports
+            delta = command.params.mrope_position_deltas or 0
+            kv = self._exchange.export(request_id, state, command.job, delta, transports)
         return replace(
-            request.params,
+            command.params,
             request_type="generation_only",
             ec_items={},
-            ctx_request_id=sequence.id,
+            ctx_request_id=request_id,
             kv_handle=kv,
             first_gen_tokens=tuple(token.token for token in tokens),
             first_gen_log_probs=tuple(token.logprobs for token in tokens if token.logprobs),
@@ -231,11 +238,22 @@ def _placeholders(item: MediaItem) -> dict[PartKey, list[int]]:
     return {key: [next(indices) for _ in range(n)] for key, n in parts_of([item]).items()}
 
 
-def _uncomputed_parts(sequence: Sequence) -> dict[PartKey, int]:
+def _uncached_parts(prompt: _Prompt) -> dict[PartKey, int]:
     """A part that lies wholly under a prefix hit needs no embeddings."""
     return {
         key: len(indices)
-        for item in sequence.prompt.items
+        for item in prompt.command.job.prompt.items
         for key, indices in _placeholders(item).items()
-        if indices[-1] >= sequence.computed
+        if indices[-1] >= prompt.cached_tokens
     }
+
+
+def _assign_rows(prompt: _Prompt, entries: dict[PartKey, Entry]) -> dict[int, int]:
+    """The row of the encoder cache that each placeholder takes. The prompt now awaits `entries`."""
+    rows: dict[int, int] = {}
+    for item in prompt.command.job.prompt.items:
+        for key, indices in _placeholders(item).items():
+            if entry := entries.get(key):
+                rows.update(zip(indices, entry.rows(), strict=True))
+                prompt.awaited.setdefault(entry, indices[0])
+    return rows

@@ -1,12 +1,7 @@
 """What the worker expects of a stage."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
-
-from epd.errors import EpdError
-
-Result = TypeVar("Result")
+from collections.abc import Collection
+from typing import Protocol
 
 
 class Stage(Protocol):
@@ -20,12 +15,3 @@ class Stage(Protocol):
 
     def release(self, request_id: str) -> None:
         """Free what the request holds in this stage, if anything."""
-
-
-@dataclass(frozen=True, slots=True)
-class Work(Generic[Result]):
-    """A forward pass. `run` is called without the lock, and then one of the others with it."""
-
-    run: Callable[[], Result]
-    commit: Callable[[Result], None]
-    fail: Callable[[EpdError], None]

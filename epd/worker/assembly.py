@@ -7,21 +7,19 @@ from functools import partial
 import torch
 
 from epd.config import Config
-from epd.engine.cache.blocks import BlockPool
+from epd.engine.cache.manager import CacheManager
+from epd.engine.core import Engine
 from epd.engine.cuda_graphs import Graphs, buckets
-from epd.engine.engine import Engine
 from epd.engine.runner import Runner, StepInput
-from epd.engine.sampling.grammar import Vocabulary
+from epd.engine.sampling.grammar import GrammarCompiler, Vocabulary
 from epd.engine.scheduler import Scheduler
-from epd.engine.sequence import blocks_for
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import finish
 from epd.kernels.select import decoder_kernels, tower_kernels
-from epd.models.decoder import Decoder
+from epd.layers.decoder import Decoder
 from epd.models.family import Family
-from epd.protocol.handover import KvLayout
 from epd.protocol.messages import Capacity
-from epd.protocol.prompt import BLOCK_SIZE
+from epd.protocol.prompt import blocks_for
 from epd.stages.encoder_cache import EncoderCache
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.pixel_inbox import PixelInbox
@@ -39,9 +37,10 @@ from epd.worker.sizing import (
     SHARE_TAKEN,
     SHARE_TOO_SMALL,
     MemoryReserve,
+    cache_blocks,
     cache_bytes,
     fitting,
-    kv_blocks,
+    largest_chunk,
     memory_of,
 )
 
@@ -76,7 +75,7 @@ def assemble(family: Family, config: Config, context: RankContext) -> tuple[Pipe
         )  # it has none, but must fit
     else:
         language = _language(family, config, context, transfers, reserve)
-        kv_tokens = language.engine.scheduler.pool.size * BLOCK_SIZE
+        kv_tokens = language.engine.cache.capacity(largest_chunk(family, config, context))
         kernel_names.append(language.engine.runner.decoder.kernels.name)
     pipeline = Pipeline(
         context.role,
@@ -127,15 +126,13 @@ def _language(
     peers = [
         PeerRegion(descriptors[rank], context.ranks, rank) for rank in range(1, context.ranks.size)
     ]
-    pool = BlockPool(runner.blocks)
-    scheduler = Scheduler(pool, config.max_num_seqs, config.step_tokens(context.on_cpu))
-    vocabulary = Vocabulary(checkpoint, model.vocab_size)
+    cache = CacheManager(model.cache_groups, runner.blocks)
+    scheduler = Scheduler(cache, config.max_num_seqs, config.step_tokens(context.on_cpu))
+    grammars = GrammarCompiler(Vocabulary(checkpoint, model.vocab_size))
     table = reserve.cache.table if reserve.cache else None
-    engine = Engine(scheduler, runner, vocabulary, table, runs_ahead=not context.on_cpu)
-    dtype = str(context.dtype).removeprefix("torch.")
-    shape = model.kv_heads, model.layers, BLOCK_SIZE, model.head_dim
-    layout = KvLayout(*shape, dtype, checkpoint.identity)
-    return Language(engine, KvExchange(layout, pool, [region, *peers], transfers), peers)
+    engine = Engine(scheduler, runner, grammars, table, runs_ahead=not context.on_cpu)
+    exchange = KvExchange(runner, checkpoint.identity, [region, *peers], transfers)
+    return Language(engine, exchange, peers)
 
 
 def _load_shard(
@@ -145,7 +142,7 @@ def _load_shard(
     transfers: Transfers,
     reserve: MemoryReserve,
 ) -> tuple[Runner, LocalRegion, list[MemoryDescriptor]]:
-    """This rank's share of the decoder and its KV pool, and where every rank's pool lies."""
+    """This rank's share of the decoder and its cache pools, and where every rank's pools lie."""
     kernels = decoder_kernels(context.device, context.dtype, config.quantization == "int8")
     ranks = context.ranks
     decoder = Decoder(family.decoder, family.weights(), kernels, ranks)
@@ -154,12 +151,16 @@ def _load_shard(
     step = partial(
         largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(context.on_cpu)
     )
-    blocks = kv_blocks(family, config, context, replace(reserve, work=(*reserve.work, step)))
+    blocks = cache_blocks(family, config, context, replace(reserve, work=(*reserve.work, step)))
+    offers = ranks.all_gather(blocks)
     with fitting(SHARE_TAKEN):
-        runner = Runner(decoder, min(ranks.all_gather(blocks)), graphs)
-    runner.forward(StepInput([SequenceSlice(0, 1, [0])], [0], [], [0]), None)  # pages its code in
+        runner = Runner(
+            decoder, {name: min(each[name] for each in offers) for name in blocks}, graphs
+        )
+    warm_up = StepInput(runner.in_every_group(SequenceSlice(0, 1, [0])), [0], [], [0])
+    runner.forward(warm_up, None)  # so that no request waits for its code to be paged in
     finish(context.device)
-    transfers.register(region := region_of(runner.kv))
+    transfers.register(region := region_of(runner.memory))
     if any(ranks.all_gather(region.descriptor.staged)):
         transfers.stage()
     gathered = ranks.all_gather(

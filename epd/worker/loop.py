@@ -9,11 +9,9 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from epd.errors import EpdError, WorkerError, WorkerLost
 from epd.protocol.messages import Command, Counts, Event, Load
-from epd.stages.stage import Work
 from epd.worker.cores import CoreShare
 from epd.worker.pipeline import Pipeline
 
@@ -29,7 +27,7 @@ class Worker:
         self._changed = threading.Condition(lock)  # wakes the step loop
         self._alert = threading.Condition(lock)  # wakes the watch loop
         self._outbox: queue.SimpleQueue[list[Event] | WorkerLost] = queue.SimpleQueue()
-        self._post: Callable[[list[Event]], None] = self._outbox.put
+        self._send: Callable[[list[Event]], None] = self._outbox.put
         self._stopped = False
         self._threads = [
             threading.Thread(target=self._run, args=[loop], name=loop.__name__, daemon=True)
@@ -58,17 +56,17 @@ class Worker:
             return self._pipeline.counts()
 
     def events(self) -> Iterator[list[Event]]:
-        """All requests' events, a step's worth at a time. Raises WorkerLost at the end."""
+        """All requests' events, in one list per step. Raises WorkerLost at the end."""
         while isinstance(events := self._outbox.get(), list):
             yield events
         raise events
 
-    def divert(self, post: Callable[[list[Event]], None]) -> None:
-        """Before `events`, which then only raises. The thread that makes events posts them."""
+    def divert(self, send: Callable[[list[Event]], None]) -> None:
+        """From now on, events go to `send`, under the lock. `events` then only raises."""
         with self._changed:
             while not (self._stopped or self._outbox.empty()):
-                post(next(self.events()))
-            self._post = post
+                send(next(self.events()))
+            self._send = send
 
     def stop(self) -> None:
         self._halt("it was stopped")
@@ -99,34 +97,31 @@ class Worker:
             self._halt(repr(error))
 
     def _step_loop(self) -> None:
-        while work := self._wait_for_work():
-            self._cores.take()
-            try:
-                result = work.run()
-            except WorkerLost:
-                raise
-            except Exception as error:
-                logger.exception("A forward pass failed.")
-                failure = error if isinstance(error, EpdError) else WorkerError(repr(error))
-                with self._changed:
-                    work.fail(failure)
-                    self._settle()
-            else:
-                with self._changed:
-                    work.commit(result)
-                    self._settle()
-
-    def _wait_for_work(self) -> Work[Any] | None:
         with self._changed:
             while not self._stopped:
-                work = self._pipeline.next_work()
-                if self._settle() and not work:
-                    continue  # a preemption may have let another request in
-                if work:
-                    return work
-                self._cores.leave()
-                self._changed.wait()
-        return None
+                worked = self._pipeline.step(self._unlocked)
+                # Without work but with events, a preemption may have let another request in.
+                if not self._settle() and not worked:
+                    self._cores.leave()
+                    self._changed.wait()
+
+    @contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        """Around a forward pass, during which the other threads go on."""
+        self._settle()
+        self._changed.release()
+        try:
+            self._cores.take()
+            yield
+        except WorkerLost:
+            raise
+        except Exception as error:
+            logger.exception("A forward pass failed.")
+            if isinstance(error, EpdError):
+                raise
+            raise WorkerError(repr(error)) from None
+        finally:
+            self._changed.acquire()
 
     def _watch_loop(self) -> None:
         pipeline = self._pipeline
@@ -134,12 +129,12 @@ class Worker:
             while not self._stopped:
                 if pipeline.poll():
                     self._settle()
-                self._alert.wait(pipeline.transfers.poll_seconds)
+                self._alert.wait(pipeline.poll_seconds)
 
     def _settle(self) -> bool:
         if events := self._pipeline.settle():
-            self._post(events)
+            self._send(events)
         self._changed.notify()
-        if self._pipeline.transfers.active:
+        if self._pipeline.awaits_poll:
             self._alert.notify()
         return bool(events)

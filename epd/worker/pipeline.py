@@ -1,4 +1,4 @@
-"""The stages of one worker, wired together. Single-threaded: `Worker` adds the lock and loops."""
+"""The stages of one worker, wired together. It has no thread: `Worker` adds those."""
 
 import logging
 from collections import deque
@@ -8,7 +8,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from epd.engine.engine import Engine
+from epd.engine.core import Engine, Unlocked
+from epd.engine.outputs import Admitted, FirstTokens
 from epd.errors import EpdError, HandoverError, LeaseExpired, WorkerError, WorkerLost
 from epd.kernels.reference import Kernels
 from epd.models.family import VisionTower
@@ -33,17 +34,17 @@ from epd.protocol.messages import (
 from epd.stages.decode import DecodeStage
 from epd.stages.encode import EncodeStage
 from epd.stages.encoder_cache import EncoderCache
-from epd.stages.generation import Generation
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.pixel_inbox import PixelInbox
 from epd.stages.prefill import PrefillStage
-from epd.stages.stage import Stage, Work
+from epd.stages.stage import Stage
 from epd.transfer.peer import PeerRegion
 from epd.transfer.transfers import Transfers
 
 logger = logging.getLogger(__name__)
 
 _EXPIRY_SECONDS = 0.1  # how often deadlines are looked through
+_GRAMMAR_POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,28 +80,36 @@ class Pipeline:
         self._clock = clock
         self._deadlines: dict[str, float] = {}  # of every request that may hold something
         self._next_expiry = 0.0
-        self._events: list[Event] = []
+        # The engine and the stages share one queue, which keeps their events in order.
+        self._events: deque[Any] = language.engine.outputs if language else deque()
         self._cache = cache
         self._vision = vision
         self._language = language
 
-        emit = self._events.append
-        self._encode = self._prefill = self._decode = self._generation = None
+        emit = self._emit
+        self._encode = self._prefill = self._decode = self._engine = None
         if vision and cache:
             self._encode = EncodeStage(
                 vision.tower, cache, vision.inbox, transfers, emit, vision.max_batch_tokens
             )
         if language:
-            self._generation = generation = Generation(language.engine, emit)
+            self._engine, exchange = language.engine, language.exchange
             if cache:
-                self._prefill = PrefillStage(
-                    generation, cache, language.exchange, transfers, emit, self._on_prefilled
-                )
+                self._prefill = PrefillStage(self._engine, cache, exchange, transfers, emit)
             if "D" in role:
-                self._decode = DecodeStage(generation, language.exchange, emit)
-        stages = self._encode, self._generation, self._prefill, self._decode
-        self._stages: list[Stage] = [stage for stage in stages if stage]
-        self._computers = deque(stage for stage in (self._encode, self._generation) if stage)
+                self._decode = DecodeStage(self._engine, exchange, emit)
+        self._stages: list[Stage] = [s for s in (self._encode, self._prefill, self._decode) if s]
+        self._steps = deque(each.step for each in (self._encode, self._engine) if each)
+
+    @property
+    def awaits_poll(self) -> bool:
+        """Whether something is under way whose end only `poll` can see."""
+        return self.transfers.active or bool(self._engine and self._engine.grammars.is_busy)
+
+    @property
+    def poll_seconds(self) -> float:
+        is_compiling = self._engine and self._engine.grammars.is_busy
+        return _GRAMMAR_POLL_SECONDS if is_compiling else self.transfers.poll_seconds
 
     def pace_with(self, pace: Callable[[], None]) -> None:
         """A tile takes a second on a CPU, so the tower calls `pace` within each layer."""
@@ -108,12 +117,13 @@ class Pipeline:
             self._vision.kernels.pace = pace
 
     def load(self) -> Load:
+        in_stages = (request for stage in self._stages for request in stage.requests)
         load = Load(
-            running=len({request for stage in self._stages for request in stage.requests}),
+            running=len({*in_stages, *(self._engine.requests if self._engine else ())}),
             leases=len(self.transfers.leases),
         )
-        if self._generation:
-            load = replace(load, kv_blocks_held=self._generation.pool.held)
+        if self._engine:
+            load = replace(load, kv_blocks_held=self._engine.cache.held)
         if self._cache:
             load = replace(
                 load,
@@ -125,11 +135,9 @@ class Pipeline:
     def counts(self) -> Counts:
         stages = {"encode": copy(self._encode.counts)} if self._encode else {}
         usage, pulls = None, self.transfers.pulls
-        if generation := self._generation:
-            usage = generation.pool.held / generation.pool.size
-            own = {
-                name: c for name, c in generation.counts.items() if name[0].upper() in self._role
-            }
+        if engine := self._engine:
+            usage = engine.cache.usage
+            own = {n: c for n, c in engine.stats.counts.items() if n[0].upper() in self._role}
             stages |= {name: copy(counts) for name, counts in own.items()}
         fallbacks = dict(self.transfers.exports.fallbacks)
         return Counts(stages, dict(pulls.bytes), dict(pulls.seconds), fallbacks, usage)
@@ -143,8 +151,8 @@ class Pipeline:
             case Release():
                 self._release(command.request_id)
             case Stop():
-                if self._generation:
-                    self._generation.stop(command.request_id, command.choice)
+                if self._engine:
+                    self._engine.abort(command.request_id, command.choice)
             case Decline(params):
                 self.transfers.pulls.decline(handles_in(params), params.agents)
             case _:
@@ -152,36 +160,37 @@ class Pipeline:
                 try:
                     self._dispatch(command)
                 except EpdError as error:
-                    self._events.append(Failed(command.request_id, error))
+                    self._emit(Failed(command.request_id, error))
                 except Exception as error:  # one request's fault should not end the others
                     logger.exception("A command failed.")
-                    self._events.append(Failed(command.request_id, WorkerError(repr(error))))
+                    self._emit(Failed(command.request_id, WorkerError(repr(error))))
 
     def poll(self) -> bool:
         """Move tensors and watch deadlines. Returns whether anything came of it."""
         for peer in self._language.peers if self._language else ():
             if peer.lost:
                 raise peer.lost
-        return self.transfers.poll() | self._expire()
+        compiled = bool(self._engine and self._engine.grammars.has_finished)
+        return self.transfers.poll() | self._expire() | compiled
 
-    def next_work(self) -> Work[Any] | None:
-        """The encoder and the engine take turns."""
-        for _ in range(len(self._computers)):
-            self._computers.rotate()
-            if work := self._computers[0].next_work():
-                return work
-        return None
+    def step(self, unlocked: Unlocked) -> bool:
+        """Run one forward pass, if there is work. The encoder and the engine take turns."""
+        for _ in range(len(self._steps)):
+            self._steps.rotate()
+            if self._steps[0](unlocked):
+                return True
+        return False
 
     def settle(self) -> list[Event]:
-        """Call this after any other change. It advances the stages and returns what they said."""
+        """Call this after any other change. It advances the stages and returns their events."""
         events: list[Event] = []
         while True:
             while self._events:
-                events.append(event := self._events.pop(0))
-                if isinstance(event, Failed):
-                    self._release(event.request_id)
+                events += self._route(self._events.popleft())
             for stage in self._stages:
                 stage.advance()
+            if self._engine:
+                self._engine.admit()
             if not self._events:  # otherwise something may have been freed for another stage
                 return events
 
@@ -189,6 +198,7 @@ class Pipeline:
         """Call this when no work runs any more."""
         self.transfers.close()
         if self._language:
+            self._language.engine.grammars.close()
             with suppress(WorkerLost):
                 self._language.engine.runner.dismiss()
             for peer in self._language.peers:
@@ -201,7 +211,7 @@ class Pipeline:
         overdue = [request for request, deadline in self._deadlines.items() if deadline <= now]
         for request_id in overdue:
             error = LeaseExpired(f"A request was not renewed for {self._lease_seconds:g} s.")
-            self._events.append(Failed(request_id, error))
+            self._emit(Failed(request_id, error))
         return bool(overdue)
 
     def _dispatch(self, command: Order) -> None:
@@ -223,12 +233,31 @@ class Pipeline:
             case _:
                 raise HandoverError(f"A {self._role} worker cannot {type(command).__name__}.")
 
-    def _on_prefilled(self, request_id: str) -> None:
-        if self._encode:
-            self._encode.release(request_id)
+    def _emit(self, event: Event) -> None:
+        self._events.append(event)
+
+    def _route(self, event: Event | Admitted | FirstTokens) -> list[Event]:
+        """Give the engine's own outputs to the stages. Returns what is for the gateway."""
+        match event:
+            case Admitted():
+                for stage in (self._prefill, self._decode):
+                    if stage:
+                        stage.on_admitted(event)
+                return []
+            case FirstTokens():
+                if self._encode:  # it held the embeddings for this worker's own prefill
+                    self._encode.release(event.request_id)
+                if self._prefill:
+                    self._prefill.on_first_tokens(event)
+                return []
+            case Failed():
+                self._release(event.request_id)
+        return [event]
 
     def _release(self, request_id: str) -> None:
         self._deadlines.pop(request_id, None)
         self.transfers.release(request_id)
         for stage in self._stages:
             stage.release(request_id)
+        if self._engine:
+            self._engine.abort(request_id)

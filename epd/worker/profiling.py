@@ -6,18 +6,21 @@ import torch
 
 from epd.engine.cuda_graphs import Graphs
 from epd.engine.runner import Runner, StepInput
+from epd.engine.sampling.penalties import Penalties
 from epd.engine.sampling.sampler import SamplerOutput
-from epd.engine.sampling.scores import Draw
-from epd.engine.sequence import blocks_for
+from epd.engine.sampling.scores import SamplingRow
 from epd.kernels.batch import SequenceSlice
-from epd.models.decoder import Decoder
+from epd.layers.decoder import Decoder
 from epd.models.family import Family, PartPixels, VisionTower
 from epd.models.recipe import Size
 from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import blocks_for
 from epd.protocol.sampling import Sampling
 
 _LARGE_IMAGE = Size(4096, 4096)  # no published model takes more pixels
-_COSTLIEST = Draw(Sampling(max_tokens=1, top_p=0.5, top_k=50, logprobs=20))
+_COSTLIEST = Sampling(
+    max_tokens=1, top_p=0.5, top_k=50, logprobs=20, repetition_penalty=1.1, presence_penalty=1
+)
 
 
 def largest_batch(
@@ -42,6 +45,11 @@ def largest_step(decoder: Decoder, graphs: Graphs | None, sequences: int, tokens
     prompts = tokens - sequences + 1
     lengths = [1] * (sequences - 1) + [min(context, n) for n in range(prompts, 0, -context)]
     slices = [SequenceSlice(0, length, [0] * blocks_for(length)) for length in lengths]
-    step = StepInput(slices, [0] * tokens, range(tokens), range(sequences))
-    embeddings = runner.kv.new_zeros(tokens, decoder.config.embedding_width, dtype=kernels.dtype)
-    SamplerOutput(runner.forward(step, embeddings), [_COSTLIEST] * sequences).wait()
+    step = StepInput(runner.in_every_group(*slices), [0] * tokens, range(tokens), range(sequences))
+    embeddings = runner.memory.new_zeros(
+        tokens, decoder.config.embedding_width, dtype=kernels.dtype
+    )
+    vocabulary = decoder.config.vocab_size
+    histories = (Penalties(_COSTLIEST, [0], vocabulary, kernels.device) for _ in range(sequences))
+    rows = [SamplingRow(_COSTLIEST, penalties=history) for history in histories]
+    SamplerOutput(runner.forward(step, embeddings), rows).wait()

@@ -10,17 +10,17 @@ import psutil
 import torch
 
 from epd.config import Config
-from epd.engine.sequence import blocks_for
+from epd.engine.cache.groups import layout_of
+from epd.engine.cache.sizing import Demand, pool_sizes
 from epd.errors import ConfigError
-from epd.models.decoder_config import kv_heads_of
 from epd.models.family import Family
-from epd.protocol.prompt import BLOCK_SIZE
 from epd.stages.encoder_cache import EncoderCache
 from epd.worker.budget import Memory, room_for_kv, usable_memory
 from epd.worker.rank_context import RankContext
 
 _CACHE_BYTES = 256 << 20
 _CACHED_TOKENS = 32_768
+_LARGEST_BIDIRECTIONAL_IMAGE = 1120  # tokens, of any published model
 SHARE_TOO_SMALL = (
     "A worker's share of its GPU does not hold its weights and its largest step. Raise its "
     "num_gpus or tensor_parallel_size, or lower max_num_batched_tokens, max_num_seqs or max_pixels."
@@ -57,7 +57,9 @@ def fitting(message: str) -> Iterator[None]:
 
 
 def cache_bytes(family: Family, config: Config, context: RankContext) -> int:
-    """By default a wide model's cache also holds any one request of ordinary length."""
+    """Of the encoder cache. By default it holds any one request of ordinary length."""
+    if not family.has_tower:
+        return 0
     tokens = min(config.max_model_len or family.decoder.context, _CACHED_TOKENS)
     needed = tokens * family.decoder.embedding_width * context.dtype.itemsize
     return config.encoder_cache_bytes or max(needed, _CACHE_BYTES)
@@ -75,15 +77,26 @@ def memory_of(config: Config, context: RankContext, reserve: MemoryReserve) -> M
     return Memory(usable_memory(), used, None)
 
 
-def kv_blocks(family: Family, config: Config, context: RankContext, reserve: MemoryReserve) -> int:
-    model = family.decoder
-    heads = len(kv_heads_of(model.kv_heads, context.ranks.rank, context.ranks.size))
-    block_bytes = 2 * model.layers * heads * model.head_dim * BLOCK_SIZE * context.dtype.itemsize
-    blocks = room_for_kv(config, context.role, memory_of(config, context, reserve)) // block_bytes
-    if not blocks:
-        raise ConfigError(
-            f"{context.id} has no room for a KV block of {block_bytes:,} bytes. Raise "
-            "kv_cache_bytes or its share of memory."
-        )
-    useful = config.max_num_seqs * blocks_for(config.max_model_len or model.context)
-    return blocks if config.kv_cache_bytes else min(blocks, useful)
+def largest_chunk(family: Family, config: Config, context: RankContext) -> int:
+    """Of one sequence in one step. A bidirectional image runs whole, whatever a step's budget."""
+    tokens = config.step_tokens(context.on_cpu)
+    return max(tokens, _LARGEST_BIDIRECTIONAL_IMAGE) if family.decoder.bidirectional else tokens
+
+
+def cache_blocks(
+    family: Family, config: Config, context: RankContext, reserve: MemoryReserve
+) -> dict[str, int]:
+    """The size of each cache group's pool."""
+    model, itemsize = family.decoder, context.dtype.itemsize
+    block_bytes = {g: g.block_bytes(context.ranks.size, itemsize) for g in model.cache_groups}
+    room = room_for_kv(config, context.role, memory_of(config, context, reserve))
+    longest, chunk = config.max_model_len or model.context, largest_chunk(family, config, context)
+    demand = Demand(config.max_num_seqs, longest, chunk)
+    sizes = pool_sizes(block_bytes, room, demand, fill=bool(config.kv_cache_bytes))
+    for group, nbytes in block_bytes.items():
+        if sizes[group.name] < layout_of(group).peak(1, 1):
+            raise ConfigError(
+                f"{context.id} has no room for a KV block of {nbytes:,} bytes. Raise "
+                "kv_cache_bytes or its share of memory."
+            )
+    return sizes

@@ -13,18 +13,20 @@ from rich.table import Table
 
 from epd.cluster.process import keep_freed_memory
 from epd.config import DEFAULT_MODEL
-from epd.engine.cache.blocks import BlockPool
+from epd.engine.cache.manager import CacheManager
+from epd.engine.request import Request, Status
 from epd.engine.runner import Runner, StepInput
 from epd.engine.scheduler import Scheduler
-from epd.engine.sequence import Sequence
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.cpu.build import load_library
 from epd.kernels.cpu.structs import variant_flags
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
+from epd.layers.caches import PagedKv, group_caches
+from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
-from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
 from epd.models.hub import open_model
+from epd.protocol.messages import Job
 from epd.protocol.prompt import Prompt
 from epd.protocol.sampling import Sampling
 
@@ -66,19 +68,26 @@ def workloads(family, limits, dtype, int8):
     c = family.decoder
     decoder = Decoder(c, family.weights(), decoder_kernels(CPU, dtype, int8), Ranks())
     runner = Runner(decoder, 16 * 9)
-    runner.kv.zero_()
-    attention = 2 * (c.heads + c.kv_heads) * c.head_dim
-    body, head = c.layers * c.width * (attention + 3 * c.mlp_width), c.vocab_size * c.width
+    runner.memory.zero_()
+    layers, mixer, mlp = len(c.layers), c.layers[0].mixer, c.layers[0].feed_forward
+    attention = 2 * (mixer.heads + mixer.kv_heads) * mixer.head_dim
+    body, head = layers * c.width * (attention + 3 * mlp.width), c.vocab_size * c.width
 
     def step(rows):
         slices = [SequenceSlice(CONTEXT, 1, range(9 * i, 9 * i + 9)) for i in range(rows)]
-        return partial(runner.forward, StepInput(slices, [7] * rows, [], range(rows)), None)
+        return partial(
+            runner.forward,
+            StepInput(runner.in_every_group(*slices), [7] * rows, [], range(rows)),
+            None,
+        )
 
     size = 1 if int8 else dtype.itemsize
     yield "decode, one stream", step(1), (body + head) * size, limits.bandwidth, 20
     yield "decode, 16 streams", step(16), 2 * 16 * (body + head), limits.arithmetic, 5
-    prompt = StepInput([SequenceSlice(0, PROMPT, range(PROMPT // 16))], range(PROMPT), [], [0])
-    operations = 2 * PROMPT * (body + c.layers * PROMPT * c.heads * c.head_dim)
+    prompt = StepInput(
+        runner.in_every_group(SequenceSlice(0, PROMPT, range(PROMPT // 16))), range(PROMPT), [], [0]
+    )
+    operations = 2 * PROMPT * (body + layers * PROMPT * mixer.heads * mixer.head_dim)
     run = partial(runner.forward, prompt, None)
     yield f"prefill, {PROMPT} tokens", run, operations, limits.arithmetic, 1
     tower = family.load_tower(family.weights(), tower_kernels(CPU, dtype, int8))
@@ -88,11 +97,11 @@ def workloads(family, limits, dtype, int8):
 
 def scheduler_step(requests):
     """Seconds to schedule and finish one token for each of so many."""
-    scheduler = Scheduler(BlockPool(requests * 32), requests, requests * CONTEXT)
+    cache = CacheManager(group_caches([PagedKv(1, 1)]), {"kv": requests * 32})
+    scheduler = Scheduler(cache, requests, requests * CONTEXT)
     for n in range(requests):
-        prompt = Prompt((n,) * CONTEXT)
-        sampling = Sampling.__new__(Sampling)  # the scheduler reads none of it
-        scheduler.add(Sequence(str(n), prompt, sampling, (0, n), [n] * CONTEXT, runnable=True))
+        job = Job(Prompt((n,) * CONTEXT), Sampling(max_tokens=99), (0, n))
+        scheduler.add(Request(str(n), job, status=Status.DECODING).sequences[0])
 
     def step():
         scheduler.admit()

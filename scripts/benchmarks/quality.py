@@ -5,13 +5,13 @@ import transformers
 
 from epd.config import DEFAULT_MODEL
 from epd.engine.runner import Runner, StepInput
-from epd.engine.sequence import blocks_for
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
+from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
-from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
 from epd.models.hub import open_model
+from epd.protocol.prompt import blocks_for
 from tests.support.oracle import Oracle
 from tests.support.pictures import ask, photo
 
@@ -45,7 +45,7 @@ def forced(family, dtype, int8, pixels, sequences, placeholder):
         rows = [row for row, token in enumerate(tokens) if token == placeholder]
         piece = SequenceSlice(0, length, range(blocks_for(length)))
         [embeddings] = tower([PartPixels(tile, None)])
-        step = StepInput([piece], tokens, rows, range(length - TOKENS, length))
+        step = StepInput(runner.in_every_group(piece), tokens, rows, range(length - TOKENS, length))
         yield runner.forward(step, embeddings.to(dtype)).log_softmax(dim=-1)
 
 

@@ -270,7 +270,7 @@ def test_pools_a_tenth_of_the_demand_finish_every_request(tiny, server, topology
 
 def test_prefill_gives_way_if_an_idle_decoder_has_no_room_after_all(tiny, tiny_oracle):
     with serve_locally(tiny) as server:
-        pool = server.local["D0"].pipeline._generation.pool
+        pool = server.local["D0"].pipeline._engine.cache.pools["kv"]
         taken = pool.allocate(pool.available)
         stream = server.chat(ask("?"), stream=True)
         wait_until(lambda: received(server.local["D0"], Reserve) == 2)

@@ -1,26 +1,29 @@
 """What a GPU needs of a step: that it can be replayed, and that it never waits."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
-from epd.engine.cache.blocks import BlockPool
+from epd.engine.cache.manager import CacheManager
+from epd.engine.core import Engine
 from epd.engine.cuda_graphs import Graphs, buckets
-from epd.engine.engine import Engine
+from epd.engine.outputs import FirstTokens
 from epd.engine.runner import Runner, StepInput
+from epd.engine.sampling.grammar import GrammarCompiler
+from epd.engine.sampling.penalties import Penalties
 from epd.engine.sampling.sampler import SamplerOutput
-from epd.engine.sampling.scores import Draw
+from epd.engine.sampling.scores import SamplingRow
 from epd.engine.scheduler import Scheduler
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import Download
 from epd.kernels.reference import Kernels
+from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
-from epd.models.decoder import Decoder
-from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.messages import Job, Token
 from epd.protocol.prompt import Prompt
 from epd.protocol.sampling import Sampling
-from epd.stages.generation import Generation
 from tests.support.bare import Bare
 from tests.support.gpu import PretendGpu, launches, no_waiting, record
 from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
@@ -66,7 +69,8 @@ def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_bl
     plain = Runner(decoder_of(model, Kernels(CPU, torch.float32)), 16)
     graphs = Graphs(record, [1, 3], table_width=12)
     replayed = Runner(decoder_of(model, TritonKernels(CPU, torch.float32)), 16, graphs)
-    replayed.kv[:16] = plain.kv.normal_(generator=torch.Generator().manual_seed(0))
+    pool, replayed_pool = plain.pools["kv"], replayed.pools["kv"]
+    replayed_pool[:16] = pool.normal_(generator=torch.Generator().manual_seed(0))
 
     # A wide table and then narrow ones, so that the buffers hold stale values.
     for slices in [
@@ -78,13 +82,13 @@ def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_bl
         [SequenceSlice(3, 1, [12]), SequenceSlice(17, 1, [11, 10])],
     ]:
         positions = None
-        if model.family.decoder.mrope_axes:
+        if model.family.decoder.uses_mrope:
             positions = np.array([[s.start, s.start - 2, 7] for s in slices])
         rows = range(len(slices))
-        step = StepInput(slices, [s.start for s in slices], [], [*rows, 0], positions)
+        step = StepInput({"kv": slices}, [s.start for s in slices], [], [*rows, 0], positions)
         expected = plain.forward(step, None)
         torch.testing.assert_close(replayed.forward(step, None), expected, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(replayed.kv[:16], plain.kv, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(replayed_pool[:16], pool, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +108,13 @@ def test_the_meta_device_catches_each_way_to_wait(mistake):
 
 
 def test_sampling_with_every_option_waits_for_nothing():
-    draws = [
-        Draw(Sampling(max_tokens=9, **EVERYTHING), 0, [1], [2, 2], b"\xff" * 8),
-        Draw(Sampling(max_tokens=9, temperature=0)),
-    ]
+    sampling = Sampling(max_tokens=9, **EVERYTHING)
     with no_waiting():
+        (penalties := Penalties(sampling, [1], 64, META)).add([2, 2])
+        draws = [
+            SamplingRow(sampling, 0, 2, penalties, b"\xff" * 8),
+            SamplingRow(Sampling(max_tokens=9, temperature=0)),
+        ]
         picks = SamplerOutput(torch.empty(2, 64, device=META), draws).wait()
     assert [logprobs and len(logprobs.top) for _, logprobs in picks] == [2, None]
 
@@ -120,34 +126,32 @@ def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch):
     decoder = decoder_of(model, TritonKernels(META, torch.bfloat16))
     runner = Runner(decoder, 32, Graphs(PretendGpu().capture, [1, 2], 8))
     table = torch.empty(4, decoder.config.embedding_width, dtype=torch.bfloat16, device=META)
-    engine = Engine(Scheduler(BlockPool(32), 4, 16), runner, None, table, runs_ahead=True)
-    generation, steps = Generation(engine, events.append), []
+    scheduler = Scheduler(CacheManager(decoder.config.cache_groups, runner.blocks), 4, 16)
+    engine, steps = Engine(scheduler, runner, GrammarCompiler(None), table, runs_ahead=True), []
     forward, wait = runner.forward, Download.wait
     monkeypatch.setattr(Download, "wait", lambda self: log.append("wait") or wait(self))
     runner.forward = lambda s, *rest: log.append("queue") or steps.append(s) or forward(s, *rest)
 
     def start(name, length):
         job = Job(Prompt((1,) * length), Sampling(max_tokens=6, **EVERYTHING), (0, length))
-        sequence = generation.add(name, job)
-        ids = (tuple(range(length)),) * 3
-        generation.position(
-            sequence, DisaggregatedParams(mrope_position_ids=ids, mrope_position_deltas=-2)
-        )
-        sequence.media_rows = {2: 3}
-        generation.advance()
-        generation.prefill(sequence, lambda tokens: generation.decode(sequence, tokens))
+        engine.add(name, job, np.arange(length)[:, None].repeat(3, axis=1), position_delta=-2)
+        engine.admit()
+        engine.supply_embeddings(name, {2: 3}, None)
 
     start("short", 4)
     start("long", 70)
     with no_waiting(), launches(on_the_device):
-        while work := generation.next_work():
-            work.commit(work.run())
+        while engine.step(nullcontext):
+            while engine.outputs:
+                events.append(event := engine.outputs.popleft())
+                if isinstance(event, FirstTokens):
+                    engine.start_decoding(event.request_id, {0: event.tokens[0].token})
 
     assert sum(isinstance(event, Token) for event in events) == 2 * 5
     assert log.count("wait") == log.count("queue") == len(steps)
     assert log[:9] == ["queue"] + ["queue", "wait"] * 4
-    assert any(step.carried and len(step.token_ids) > len(step.slices) for step in steps)
-    assert generation.pool.held == 0
+    assert any(step.carried and len(step.token_ids) > len(step.slices["kv"]) for step in steps)
+    assert engine.cache.held == 0
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
 import platform
-from unittest.mock import Mock
+from copy import copy
 
 import pytest
 import torch
@@ -9,16 +9,21 @@ from hypothesis import strategies as st
 from epd.errors import ConfigError
 from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.cpu.build import load_library
-from epd.kernels.cpu.ops import NativeKernels
+from epd.kernels.cpu.kernels import NativeKernels
 from epd.kernels.cpu.structs import variant_flags
-from epd.kernels.reference import ACTIVATIONS, Kernels, LayerWeights, Rotation
+from epd.kernels.ops import AttentionOptions, Cache, CacheLayer, Rotation, Value
+from epd.kernels.program import Program
+from epd.kernels.reference import ACTIVATIONS, Kernels
 from epd.kernels.select import decoder_kernels, torch_kernels
+from epd.layers.graph import Graph
 from epd.layers.ranks import Ranks
-from epd.models.decoder import Decoder
+from epd.layers.rope import Rope
+from epd.protocol.prompt import Span
 from tests.support.cpu import lesser_arch_names, lesser_arches
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
+ROPE = Rope(16, 1e4)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 
@@ -125,30 +130,37 @@ def test_native_vision_attention_takes_an_odd_head_size(native, head_dim):
 
 @pytest.mark.parametrize("head_norm", [False, True])
 def test_the_layers_in_one_call_equal_them_one_by_one(native, head_norm):
-    def layer(seed):
+    def layer(seed, graph, x):
         def weight(outputs, inputs):
             return random(outputs + seed, inputs)[seed:] / inputs**0.5
 
-        return LayerWeights(
-            random(40),
-            native.linear(weight(8 * 16, 40), random(8 * 16)),
-            random(6, 16) if head_norm else None,
-            native.linear(weight(40, 4 * 16)),
-            random(41)[1:],
-            native.gated_linear(*weight(100, 40).chunk(2)),
-            native.linear(weight(40, 50)),
-        )
+        normed = graph.norm(x, random(40), 1e-5)
+        qkv = graph.linear(normed, weight(8 * 16, 40), biases=[random(8 * 16)])
+        gains = [random(6, 16)] * head_norm
+        attended = graph.attention(qkv, ROPE, CacheLayer("kv", seed), 4, 16, gains, eps=1e-5)
+        x = graph.add(x, graph.linear(attended, weight(40, 4 * 16)))
+        normed = graph.norm(x, random(41)[1:], 1e-5)
+        hidden = graph.gated_linear(normed, *weight(100, 40).chunk(2), "silu")
+        return graph.add(x, graph.linear(hidden, weight(40, 50)))
 
-    decoder = Decoder.__new__(Decoder)
-    decoder.kernels, decoder.ranks, decoder.config = native, Ranks(), Mock(norm_eps=1e-5)
+    graph, angles = Graph(native, Ranks()), random(41, 8)
+    x = first = Value(40)
+    for seed in range(3):
+        x = layer(seed, graph, x)
+    values = first, *graph.rotation(ROPE)
     batch = PagedBatch([SequenceSlice(20, 1, [3, 1]), SequenceSlice(0, 40, [0, 4, 2])], CPU)
-    layers, angles, x = [layer(0), layer(1), layer(2)], random(41, 8), random(41, 40)
-    rotation, pool = Rotation(angles.cos(), angles.sin()), random(5, 2, 3, 2, 16, 16)
-    pools = [pool.to(native.dtype, copy=True) for _ in range(2)]
-    actual = native.stack(layers, 4, 16, 1e-5)(x.clone(), rotation, pools[0].unbind(2), batch)
-    for weights, kv in zip(layers, pools[1].unbind(2), strict=True):
-        x = decoder._run(weights, x, rotation, kv, batch)
-    assert_close(actual, x, native.dtype)
+    pools = [random(5, 2, 3, 2, 16, 16).to(native.dtype) for _ in range(2)]
+
+    def run(program, pool):
+        tensors = dict(zip(values, [random(41, 40), angles.cos(), angles.sin()], strict=True))
+        program(tensors, {"kv": Cache(pool, batch)})
+        return tensors[x]
+
+    in_one_call = Program(native, graph.ops, [x])
+    assert len(in_one_call.ops) == 1
+    (one_by_one := copy(native)).compile = lambda ops, results: ops
+    expected = run(Program(one_by_one, graph.ops, [x]), pools[1])
+    assert_close(run(in_one_call, pools[0]), expected, native.dtype)
     assert_close(pools[0], pools[1].float(), native.dtype)
 
 
@@ -197,6 +209,36 @@ def test_native_attention_equals_the_reference(native, shapes, group, head_dim):
     actual = native.paged_attention(qkv, rotation, pool[:, :, 1], batch)
 
     assert_close(actual, expected, native.dtype)
+    assert_close(pool.nan_to_num(9), expected_pool.nan_to_num(9).float(), native.dtype)
+
+
+@settings(max_examples=40)
+@given(
+    start=st.sampled_from([0, 5, 16, 100, 290]),
+    length=st.sampled_from([1, 2, 45, 130]),
+    window=st.sampled_from([None, 1, 7, 16, 33, 280]),
+    flags=st.fixed_dictionaries({"bidirectional": st.booleans(), "stores": st.booleans()}),
+    head_dim=st.sampled_from([16, 256, 512]),
+    normed_heads=st.sampled_from([0, 4, 6, 8]),
+)
+def test_every_option_of_native_attention_equals_the_reference(
+    native, start, length, window, flags, head_dim, normed_heads
+):
+    images = [Span(start + 3, 38)] * (length > 40)
+    batch = PagedBatch([SequenceSlice(start, length, range(27), images)], CPU)
+    pool = random(27, 2, 2, 16, head_dim).to(native.dtype)
+    pool[: max(start + 1 - (window or 999), 0) // 16] = torch.nan  # given back, and reused
+    heads = 8 if flags["stores"] else 4
+    gains = random(min(normed_heads, heads), head_dim) if normed_heads else None
+    scale = 0.5 / head_dim**0.5
+    options = AttentionOptions(gains=gains, eps=1e-6, scale=scale, window=window, **flags)
+    qkv, angles = random(length, heads * head_dim), random(length, head_dim // 8)
+    rotation, expected_pool = Rotation(angles.cos(), angles.sin()), pool.clone()
+
+    expected = REFERENCE.paged_attention(qkv.clone(), rotation, expected_pool, batch, options)
+    assert_close(
+        native.paged_attention(qkv, rotation, pool, batch, options), expected, native.dtype
+    )
     assert_close(pool.nan_to_num(9), expected_pool.nan_to_num(9).float(), native.dtype)
 
 

@@ -78,20 +78,21 @@ def test_one_batch_mixes_text_a_fresh_prefill_and_a_request_from_another_worker(
     stages, start, model
 ):
     def can_run(request):
-        return bool(request.phase) and request.sequences[0].horizon is None
+        return request.sequences[0].is_running and request.first_missing is None
 
     encoder, prefiller, _ = stages
     llm, conversations = start(model, "1PD"), [ask("Only text."), fresh(), fresh()]
     text, encoded, other = encoder.generate(conversations)
     [replica] = llm._session.router.registry.replicas
-    worker, generation = replica.worker, replica.worker.pipeline._generation
+    worker, engine = replica.worker, replica.worker.pipeline._engine
     with ThreadPoolExecutor(2) as pool, worker.compute.shut() as gate:
         received = pool.submit(llm.generate, prefill(prefiller, other), GREEDY)
         assert gate.reached.wait(30)
         own = pool.submit(llm.generate, [text, encoded], GREEDY)
-        wait_until(lambda: sum(map(can_run, list(generation._requests.values()))) == 3)
+        wait_until(lambda: sum(map(can_run, list(engine._requests.values()))) == 3)
     kinds = {
-        (chunk.length > 1, bool(chunk.sequence.prompt.items)) for chunk in worker.batches[1].chunks
+        (chunk.length > 1, bool(chunk.sequence.request.job.prompt.items))
+        for chunk in worker.batches[1].chunks
     }
     assert kinds == {(True, False), (True, True), (False, True)}
     results = [*own.result(), received.result()]

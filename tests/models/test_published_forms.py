@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 from epd.errors import ConfigError, ModelError
 from epd.kernels.reference import Kernels
+from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
 from epd.models.checkpoint import Checkpoint
-from epd.models.decoder import Decoder
 from epd.models.hub import open_model
 from epd.models.registry import family_class
 from tests.support.bare import Bare
@@ -180,7 +180,7 @@ def test_either_spelling_in_shards_gives_the_same_logits(model, folder, older):
     [
         ("qwen2_vl", "text_config", "use_sliding_window", True, "use_sliding_window"),
         ("qwen2_vl", "text_config", "layer_types", ["sliding_attention"] * 2, "layer_types"),
-        ("qwen2_5_vl", "text_config", "rope_scaling", {"type": "yarn", "factor": 4}, "yarn"),
+        ("qwen2_5_vl", "text_config", "rope_scaling", {"type": "dynamic", "factor": 4}, "dynamic"),
         (
             "qwen2_5_vl",
             "text_config",

@@ -108,7 +108,9 @@ def test_h3_choices_share_one_encode_one_prefill_and_one_pull(server):
         sum(isinstance(c, Encode | Generate) for w in server.local.values() for c in w.commands)
         == 3
     )
-    assert len({chunk.blocks[0] for chunk in server.local["D0"].batches[0].chunks}) == 1
+    assert (
+        len({chunk.blocks.tables["kv"][0] for chunk in server.local["D0"].batches[0].chunks}) == 1
+    )
     assert tokens(server.chat(messages, 20, **SEEDED)) == tokens(completion)[:1]
 
 

@@ -138,7 +138,11 @@ def test_a_lower_priority_number_goes_first(tiny):
                 pool.submit(server.chat, ask("?"), 1, priority=priority)
                 wait_until(lambda count=count: len(worker.commands) == count)
         wait_until(lambda: len(worker.batches) == 3)
-    assert [batch.chunks[0].sequence.rank[0] for batch in worker.batches] == [0, -5, 5]
+    assert [batch.chunks[0].sequence.request.job.priority[0] for batch in worker.batches] == [
+        0,
+        -5,
+        5,
+    ]
 
 
 def test_a_chat_template_can_be_given_as_a_file(tiny, tmp_path):

@@ -143,7 +143,7 @@ def test_pools_that_nixl_cannot_register_are_staged(models, monkeypatch, caplog,
         return load(family, config, context, *rest)
 
     def pool_region(blocks):
-        is_refused = blocks.dim() == 6 and ranks[threading.get_ident()] in refused
+        is_refused = blocks.dim() == 1 and ranks[threading.get_ident()] in refused
         return GpuRegion(blocks, 5000) if is_refused else region_of(blocks)
 
     monkeypatch.setattr(assembly, "_load_shard", load_shard)
@@ -243,7 +243,7 @@ def test_the_profiles_graph_ends_with_it_even_in_a_cycle():
 
 
 def test_where_triton_fails_the_torch_path_is_taken_and_named(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "epd.kernels.cuda.ops", None)
+    monkeypatch.setitem(sys.modules, "epd.kernels.cuda.kernels", None)
     with caplog.at_level(logging.WARNING):
         assert not gpu_kernels(CPU, torch.float16).replayable
     assert "Triton does not work" in caplog.text

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from epd.engine.sequence import blocks_for
 from epd.protocol.messages import Generate
+from epd.protocol.prompt import blocks_for
 from epd.stages.kv_exchange import KvExchange
 from tests.support.endpoint import answer_of, at_once, cached_tokens, tokens_of
 from tests.support.local import serve_locally
@@ -75,7 +75,7 @@ def test_p8_a_chunk_and_a_prefix_hit_may_end_inside_an_image_with_deep_stack_fea
         assert server.answer(first) == model.oracle.greedy(first)
         prefill = server.local["P0"]
         [item] = next(c for c in prefill.commands if isinstance(c, Generate)).job.prompt.items
-        pool = prefill.pipeline._generation.pool
+        pool = prefill.pipeline._engine.cache.pools["kv"]
         pool.release(pool.allocate(pool.available - 2))  # evicts all but the first two blocks
 
         completion = server.chat(second)
@@ -85,8 +85,8 @@ def test_p8_a_chunk_and_a_prefix_hit_may_end_inside_an_image_with_deep_stack_fea
 
 def test_preemption_keeps_positions(qwen):
     conversations = [ask(noise(seed, (40, 40)), "?") for seed in range(4)]
-    config = qwen.family.decoder
-    block_bytes = 2 * config.layers * config.kv_heads * config.head_dim * 16 * 4
+    [group] = qwen.family.decoder.cache_groups
+    block_bytes = 2 * len(group.layers) * group.spec.heads * group.spec.head_dim * 16 * 4
     prompt = qwen.oracle.inputs(conversations[0])["input_ids"].shape[1]
     blocks = 2 * blocks_for(prompt + 1) + 2  # the first two get in, and cannot both finish
     with serve_locally(qwen.folder, kv_cache_bytes=blocks * block_bytes) as server:

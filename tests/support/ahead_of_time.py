@@ -15,8 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from epd.kernels.batch import PagedBatch, SequenceSlice
-from epd.kernels.cuda.ops import TritonKernels
-from epd.kernels.reference import Rotation
+from epd.kernels.cuda.kernels import TritonKernels
+from epd.kernels.ops import AttentionOptions, Rotation
 
 META = torch.device("meta")
 # Steps of all sorts, to see that one binary serves them.
@@ -36,9 +36,8 @@ def launch_all(kernels):
         batch = PagedBatch([SequenceSlice(at, n, range(0, at + n, 16)) for at, n in shapes], META)
         rows = len(batch.indices)
         kernels.paged_attention(empty(rows, 36 * 128), rotation(rows, 128), kv, batch)
-        kernels.normed_attention(
-            empty(rows, 36 * 128), empty(32, 128), 1e-6, rotation(rows, 128), kv, batch
-        )
+        normed = AttentionOptions(gains=empty(32, 128), eps=1e-6)
+        kernels.paged_attention(empty(rows, 36 * 128), rotation(rows, 128), kv, batch, normed)
         gated(kernels.rms_norm(empty(rows, 3584), empty(3584), 1e-6))
     for dim, lengths in [(80, [64, 16]), (80, [32]), (72, [1024]), (72, [100, 3])]:
         rows = sum(lengths)

@@ -8,15 +8,15 @@ import torch
 
 from epd.config import Config
 from epd.engine.runner import Runner, StepInput
-from epd.engine.sequence import blocks_for
 from epd.frontend.planner import Planner
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.reference import Kernels
+from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
 from epd.llm.inputs import query_of
 from epd.media.items import pixel_bytes
-from epd.models.decoder import Decoder
 from epd.models.family import PartPixels
+from epd.protocol.prompt import blocks_for
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 
@@ -57,14 +57,15 @@ class Bare:
         decoder = Decoder(self.family.decoder, self.family.weights(), self.kernels, Ranks())
         runner = Runner(decoder, blocks := blocks_for(len(ids)))
         spans = [span for item in plan.prompt.items for span in item.spans]
+        both_ways = spans if self.family.decoder.bidirectional else ()
         step = StepInput(
-            [SequenceSlice(0, len(ids), range(blocks))],
+            runner.in_every_group(SequenceSlice(0, len(ids), range(blocks), both_ways)),
             ids,
             [row for span in spans for row in range(span.start, span.end)],
             range(len(ids)),
             None if positions is None else np.array(positions).T,
         )
-        return runner.forward(step, torch.cat(list(self.embeddings(plan))))
+        return runner.forward(step, torch.cat(list(self.embeddings(plan))) if spans else None)
 
 
 def levels(values, processor):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.gpu import DEVICE
 
-TritonKernels = pytest.importorskip("epd.kernels.cuda.ops").TritonKernels
+TritonKernels = pytest.importorskip("epd.kernels.cuda.kernels").TritonKernels
 
 interpreted = pytest.mark.skipif(DEVICE.type != "cpu", reason="this runs Triton on CPU tensors")
 
@@ -37,4 +37,4 @@ if DEVICE.type == "cpu":
 
 def use_few_splits(monkeypatch):
     """As in a large batch. The interpreter takes long even over splits that have no tokens."""
-    monkeypatch.setattr("epd.kernels.cuda.ops._PROGRAMS", 1)
+    monkeypatch.setattr("epd.kernels.cuda.kernels._PROGRAMS", 1)

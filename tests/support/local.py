@@ -8,7 +8,6 @@ import tempfile
 import threading
 import uuid
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -139,16 +138,18 @@ class LocalWorker:
             await asyncio.sleep(0.01)
 
     def _install_gates(self):
-        next_work, transfers = self.pipeline.next_work, self.pipeline.transfers
+        transfers = self.pipeline.transfers
         poll = transfers.poll
 
-        def gated_work():
-            def run():
-                self.batches.append(work.run.args[0])
+        def gate(owner, name):
+            def gated(batch):
+                self.batches.append(batch)
                 self.compute()
-                return work.run()
+                return run(batch)
 
-            return (work := next_work()) and replace(work, run=run)
+            if owner:
+                run = getattr(owner, name)
+                setattr(owner, name, gated)
 
         def gated_poll():  # runs under the worker's lock, so it skips its turn and does not wait
             if self.transfer.is_open:
@@ -157,7 +158,9 @@ class LocalWorker:
                 self.transfer.reached.set()
             return False
 
-        self.pipeline.next_work, transfers.poll = gated_work, gated_poll
+        gate(self.pipeline._encode, "_encode")
+        gate(self.pipeline._engine, "_launch")
+        transfers.poll = gated_poll
 
 
 class LocalLauncher:

@@ -10,6 +10,8 @@ import torch
 import transformers
 from PIL import Image
 
+from tests.support.tiny import auto_class
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -55,15 +57,28 @@ def load_processor(model, with_video=False):
         return cls(*parts, chat_template=settings["chat_template"], **layout)
 
 
+def _text_of(content):
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 class Oracle:
     def __init__(self, model, dtype=torch.float32):
-        self.processor = load_processor(model)
-        self.tokenizer = self.processor.tokenizer
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+        kind = auto_class(transformers.AutoConfig.from_pretrained(model))
+        self.model = kind.from_pretrained(model, dtype=dtype)
+        if kind is transformers.AutoModelForCausalLM:
+            self.processor, self.tokenizer = None, transformers.AutoTokenizer.from_pretrained(model)
+        else:
+            self.processor = load_processor(model)
+            self.tokenizer = self.processor.tokenizer
         self._answers = {}
 
     def inputs(self, messages, **options):
         """`messages` are in OpenAI's form. All their images must have one `detail`."""
+        if not self.processor:
+            turns = [turn | {"content": _text_of(turn["content"])} for turn in messages]
+            return self.tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, return_tensors="pt"
+            )
         conversation, urls = [], []
         for message in messages:
             parts = message["content"]

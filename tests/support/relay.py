@@ -1,11 +1,11 @@
 """Requests carried through a topology's pipelines by one thread, with no gateway and no Ray."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from epd.errors import EpdError
 from epd.models.mrope import mrope_positions
 from epd.protocol.handles import InlineHandle
 from epd.protocol.handover import DisaggregatedParams
@@ -77,14 +77,7 @@ class Relay:
         for pipeline in self.pipelines:
             pipeline.poll()
             self._settle(pipeline)
-            if work := pipeline.next_work():
-                computed = True
-                try:
-                    result = work.run()
-                except EpdError as error:
-                    work.fail(error)
-                else:
-                    work.commit(result)
+            computed |= pipeline.step(nullcontext)
             self._settle(pipeline)
         return computed
 

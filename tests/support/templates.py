@@ -71,3 +71,13 @@ LLAVA = """\
 {%- else %}{{ raise_exception('Unknown role') }}
 {%- endif %}
 {%- endfor %}"""
+
+# A text-only model's: content must be a string.
+TEXT = (
+    """\
+{%- for message in messages %}
+{{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
+{%- endfor %}
+"""
+    + _ANSWER
+)

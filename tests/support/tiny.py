@@ -48,8 +48,13 @@ def randomise(model):
     return model
 
 
+def auto_class(config):
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
 def _save(folder, config, tokenizer, template, **tokens):
-    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
+    model = randomise(auto_class(config).from_config(config))
     model.generation_config.eos_token_id = tokenizer.token_to_id(tokens["eos_token"])
     model.save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(
@@ -187,6 +192,18 @@ def write_llava_next(folder, decoder="mistral", side=24, patch=6):
     return folder
 
 
+def write_text_only(folder, kind, **more):
+    tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>"])
+    ids = {"vocab_size": tokenizer.get_vocab_size(), "bos_token_id": None, "eos_token_id": None}
+    _save(folder, kind(**_TEXT | ids | more), tokenizer, templates.TEXT, eos_token="<|im_end|>")
+    return folder
+
+
+TEXT_WRITERS = {
+    "llama": partial(write_text_only, kind=transformers.LlamaConfig, tie_word_embeddings=True),
+    "qwen2": partial(write_text_only, kind=transformers.Qwen2Config),
+    "qwen3": partial(write_text_only, kind=transformers.Qwen3Config, head_dim=32),
+}
 WRITERS = {
     "smolvlm": write_smolvlm,
     "qwen2_vl": write_qwen2_vl,

@@ -1,11 +1,14 @@
-"""Who holds which KV block, and which blocks can be found again by their content."""
+"""Reference counts for a pool's blocks, and the prefix cache that finds blocks by content."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class BlockPool:
-    """A block is held, cached (it has a key but no holder), or empty. Only the held are safe."""
+    """A block is held, cached (it has a key but no holder), or empty.
+
+    A block that is not held may be allocated and overwritten at any time.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -36,7 +39,7 @@ class BlockPool:
             self._cached.pop(block, None)
 
     def release(self, blocks: list[int]) -> None:
-        # Last block first: it is evicted first, since it is useless without those before it.
+        # The last block is to be evicted first, since it is useless without the blocks before it.
         for block in reversed(blocks):
             if not self._holders[block]:
                 raise ValueError(f"block {block} is not held")

@@ -1,14 +1,19 @@
 """Which tokens a grammar allows next, through llguidance."""
 
-from collections.abc import Sequence
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from epd.errors import RequestError
+from epd.errors import EpdError, RequestError, WorkerError
 from epd.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Vocabulary:
@@ -30,13 +35,13 @@ class Vocabulary:
         )
 
     def bytes_of(self, token: int) -> bytes:
-        """Also of a token that is only part of a character."""
+        """This works for a token that is only part of a character too."""
         data: bytes = self.tokenizer.decode_bytes([token])
         return data
 
 
 class GrammarMatcher:
-    """One answer's place in its grammar. It catches up by itself, so it can start anywhere."""
+    """One answer's place in its grammar. `allowed` catches up, so an answer can resume anywhere."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self._vocabulary = vocabulary
@@ -63,3 +68,49 @@ class GrammarMatcher:
             cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
             raise RequestError(f"the grammar cannot be followed: {cause:.300}")
         return bits
+
+
+class GrammarCompiler:
+    """Compiles grammars on threads of its own, so that no step waits for one."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        # Two, so that one slow grammar does not hold up all others.
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._compiling: dict[str, Future[bytes]] = {}  # by request
+        self._finished: deque[tuple[str, Future[bytes]]] = deque()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._compiling)
+
+    @property
+    def has_finished(self) -> bool:
+        return bool(self._finished)
+
+    def compile(self, request_id: str, grammar: str, output: Sequence[int]) -> GrammarMatcher:
+        """A matcher that has followed `output`. Do not use it before `take_finished` names it."""
+        matcher = GrammarMatcher(self._vocabulary, grammar)
+        self._compiling[request_id] = future = self._threads.submit(matcher.allowed, output)
+        future.add_done_callback(lambda _: self._finished.append((request_id, future)))
+        return matcher
+
+    def cancel(self, request_id: str) -> None:
+        if future := self._compiling.pop(request_id, None):
+            future.cancel()
+
+    def take_finished(self) -> Iterator[tuple[str, EpdError | None]]:
+        """Each request whose matcher is ready, or else with the reason why it never will be."""
+        while self._finished:
+            request_id, future = self._finished.popleft()
+            if self._compiling.get(request_id) is not future:  # cancelled
+                continue
+            del self._compiling[request_id]
+            if (error := future.exception()) is None or isinstance(error, EpdError):
+                yield request_id, error
+            else:
+                logger.error("A grammar could not be compiled.", exc_info=error)
+                yield request_id, WorkerError(repr(error))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

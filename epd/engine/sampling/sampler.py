@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
 
-from epd.engine.sampling.scores import Draw, adjust
+from epd.engine.sampling.scores import SamplingRow, adjust
 from epd.kernels.device import Download, upload
 from epd.protocol.sampling import Logprobs
 
 _COLDEST = 1e-5  # below this, dividing by the temperature could overflow; it is greedy in effect
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
 
 
 class SamplerOutput:
@@ -22,7 +28,7 @@ class SamplerOutput:
     So a request gives the same tokens alone or in a batch, on any worker, and when resumed.
     """
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[SamplingRow]) -> None:
         """`logits` is overwritten."""
         device = logits.device
         asked = (draw.sampling.logprobs for draw in draws)
@@ -36,21 +42,21 @@ class SamplerOutput:
             chosen = logprobs.gather(1, self.tokens[reported][:, None])[:, 0]
             report = [chosen, *logprobs.topk(max(self._counts.values()))]
         self._download = Download(device, self.tokens, *report)
-        self._picks: list[tuple[int, Logprobs | None]] | None = None
+        self._sampled: list[Sampled] | None = None
 
-    def wait(self) -> list[tuple[int, Logprobs | None]]:
+    def wait(self) -> list[Sampled]:
         """The first call is a step's one synchronisation."""
-        if self._picks is None:
+        if self._sampled is None:
             tokens, *report = self._download.wait()
             reports = {
                 row: Logprobs(chosen, tuple(zip(ids, values, strict=True))[: self._counts[row]])
                 for row, chosen, values, ids in zip(self._counts, *report, strict=True)
             }
-            self._picks = [(token, reports.get(row)) for row, token in enumerate(tokens)]
-        return self._picks
+            self._sampled = [Sampled(token, reports.get(row)) for row, token in enumerate(tokens)]
+        return self._sampled
 
 
-def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
     adjust(logits, draws)
     tokens = _best(logits)
     if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
@@ -60,7 +66,7 @@ def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _best(scores: Tensor) -> Tensor:
-    """Each row's index. On a CPU NumPy finds it ten times as fast as torch."""
+    """The index of each row's largest score. On a CPU NumPy finds it ten times as fast as torch."""
     if scores.is_cpu:
         return torch.from_numpy(scores.numpy().argmax(axis=-1))
     return scores.max(dim=-1).indices
@@ -70,7 +76,7 @@ def _column(values: Sequence[float], beside: Tensor) -> Tensor:
     return upload(values, beside.device, np.float32)[:, None]
 
 
-def _cut_tail(scores: Tensor, draws: Sequence[Draw]) -> None:
+def _cut_tail(scores: Tensor, draws: Sequence[SamplingRow]) -> None:
     """`min_p` and `top_k` each set a lowest score."""
     vocabulary = scores.shape[1]
     ks = [draw.sampling.top_k if 0 < draw.sampling.top_k < vocabulary else 0 for draw in draws]
@@ -84,7 +90,7 @@ def _cut_tail(scores: Tensor, draws: Sequence[Draw]) -> None:
     scores.masked_fill_(scores < lowest, -torch.inf)
 
 
-def _sample_randomly(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _sample_randomly(logits: Tensor, draws: Sequence[SamplingRow]) -> Tensor:
     """The largest of the scores plus Gumbel noise is a draw from their softmax."""
     scores = logits / _column([draw.sampling.temperature for draw in draws], logits)
     _cut_tail(scores, draws)
@@ -96,7 +102,7 @@ def _sample_randomly(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def nucleus_by_sorting(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
-    """The best of `noisy` among the tokens that have less than `top_p` of likelier ones."""
+    """The best of `noisy` in the nucleus: the likeliest tokens that together reach `top_p`."""
     ordered = scores.sort(dim=-1, descending=True).values
     last = (ordered.softmax(dim=-1).cumsum(dim=-1)[:, :-1] < top_p).sum(dim=-1, keepdim=True)
     outside = (scores < ordered.gather(1, last)) & (top_p < 1)
@@ -104,9 +110,10 @@ def nucleus_by_sorting(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
 
 
 def nucleus_by_striking(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
-    """The same: a winner outside is struck out with all that are no likelier, until one is inside.
+    """The result of `nucleus_by_sorting`, by rejection.
 
-    On a CPU those few passes take far less than a sort. A GPU would have to be waited for in each.
+    A winner outside the nucleus is struck out, with every token that is no likelier, until a winner
+    is inside. On a CPU those few passes take far less than a sort. A GPU would stall in each.
     """
     tokens = _best(noisy)[:, None]
     probabilities = scores.softmax(dim=-1)
@@ -119,9 +126,9 @@ def nucleus_by_striking(scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
         tokens = _best(noisy.masked_fill_(outside & ~likelier, -torch.inf))[:, None]
 
 
-def _gumbel_noise(draws: Sequence[Draw], vocabulary: int, device: torch.device) -> Tensor:
+def _gumbel_noise(draws: Sequence[SamplingRow], vocabulary: int, device: torch.device) -> Tensor:
     """Hash (seed, choice, position, token) in 32-bit integers, alike on every device."""
-    names = (f"{draw.sampling.seed} {draw.choice} {len(draw.output)}" for draw in draws)
+    names = (f"{draw.sampling.seed} {draw.choice} {draw.position}" for draw in draws)
     digests = b"".join(blake3(name.encode()).digest(8) for name in names)
     keys = upload(np.frombuffer(bytearray(digests), np.int32), device, np.int32).view(-1, 2, 1)
     bits = torch.arange(vocabulary, dtype=torch.int32, device=device) + keys[:, 0]

@@ -1,6 +1,5 @@
 """From the model's logits to the scores that a token is drawn from, for a whole batch."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,20 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epd.engine.sampling.penalties import Penalties
 from epd.kernels.device import upload
 from epd.protocol.sampling import Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingRow:
+    """How to choose the token of one row of logits."""
+
     sampling: Sampling
     choice: int = 0
-    prompt: Sequence[int] = ()
-    output: Sequence[int] = ()  # the answer so far
+    position: int = 0  # how many tokens the answer has so far
+    penalties: Penalties | None = None
     allowed: bytes | None = None  # by its grammar: a bit for each token
 
 
-def adjust(logits: Tensor, draws: Sequence[Draw]) -> None:
+def adjust(logits: Tensor, draws: Sequence[SamplingRow]) -> None:
     """In place, and in vLLM's order: grammar, bias, `min_tokens`, then the penalties."""
     rows = list(enumerate(draws))
     if guided := [row for row, draw in rows if draw.allowed]:
@@ -32,31 +34,12 @@ def adjust(logits: Tensor, draws: Sequence[Draw]) -> None:
     if cells := _cells(logits, ((row, draw.sampling.logit_bias) for row, draw in rows)):
         biases = [bias for draw in draws for bias in draw.sampling.logit_bias.values()]
         logits[cells] += upload(biases, logits.device, np.float32)
-    early = [(r, d.sampling.end_tokens) for r, d in rows if len(d.output) < d.sampling.min_tokens]
+    early = [(r, d.sampling.end_tokens) for r, d in rows if d.position < d.sampling.min_tokens]
     if cells := _cells(logits, early):
         logits[cells] -= 1e20  # finite, so that a grammar that allows nothing else can end
-    _penalise(logits, draws)
-
-
-def _penalise(logits: Tensor, draws: Sequence[Draw]) -> None:
-    def setting(name: str, rows: Tensor) -> Tensor:
-        values = [getattr(draw.sampling, name) for draw in draws]
-        return upload(values, logits.device, np.float32)[rows]
-
-    rows = list(enumerate(draws))
-    seen = [(r, {*d.prompt, *d.output}) for r, d in rows if d.sampling.repetition_penalty != 1]
-    if cells := _cells(logits, seen):
-        scores, penalty = logits[cells], setting("repetition_penalty", cells[0])
-        logits[cells] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    counted = [
-        (row, Counter(draw.output))
-        for row, draw in rows
-        if draw.sampling.presence_penalty or draw.sampling.frequency_penalty
-    ]
-    if cells := _cells(logits, counted):
-        counts = upload([n for _, tokens in counted for n in tokens.values()], logits.device)
-        logits[cells] -= setting("frequency_penalty", cells[0]) * counts
-        logits[cells] -= setting("presence_penalty", cells[0])
+    for row, draw in rows:
+        if draw.penalties:
+            draw.penalties.apply(logits, row)
 
 
 def _cells(

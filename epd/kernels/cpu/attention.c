@@ -1,4 +1,4 @@
-// Causal attention that reads the paged KV pool in place.
+// Attention that reads the paged KV pool in place.
 #include "kernels.h"
 
 #define BLOCK 16     // tokens a block
@@ -6,15 +6,29 @@
 #define GROUP 4      // query heads that share one pass over their keys and values
 #define RUN 32       // a prompt's rows that attend together
 
+// The fields are those of AttentionOptions in ops.py. A `window` of 0 is none.
+typedef struct {
+  const float *gains;
+  i64 normed_heads, head_dim, rotary_half, window, bidirectional, stores;
+  float eps, scale;
+} AttentionOp;
+
+// One layer's KV: [block, kv_head, 2, BLOCK, head_dim], the first two strided.
+typedef struct {
+  stored *kv;
+  i64 block_stride, head_stride, heads, kv_heads, head_dim;
+  float scale;
+} Pool;
+
 INLINE stored *keys_of(const Pool *l, const i64 *table, i64 kv_head, i64 token) {
   return l->kv + table[token / BLOCK] * l->block_stride + kv_head * l->head_stride +
          token % BLOCK * l->head_dim;
 }
 
-void rotate(float *heads, i64 count, i64 dim, const float *cos, const float *sin) {
+void rotate(float *heads, i64 count, i64 dim, i64 half, const float *cos, const float *sin) {
   for (i64 head = 0; head < count; head++) {
-    float *restrict low = heads + head * dim, *restrict high = low + dim / 2;
-    for (i64 i = 0; i < dim / 2; i++) {
+    float *restrict low = heads + head * dim, *restrict high = low + half;
+    for (i64 i = 0; i < half; i++) {
       float turned = low[i] * cos[i] - high[i] * sin[i];
       high[i] = high[i] * cos[i] + low[i] * sin[i];
       low[i] = turned;
@@ -33,10 +47,10 @@ static void store(const Pool *l, const float *qkv, const i64 *table, i64 token) 
 }
 
 // scores[g][t] = q[g] . key[start + t], for LANES tokens at a time. What lies past `count` in the
-// last block is another request's, and is masked whatever it holds.
+// last block is another request's, and is masked whatever it holds. So is what lies before `first`.
 INLINE void score(const Pool *l, const float *q, const int group, const i64 *table, i64 kv_head,
-                  i64 start, i64 count, const i64 dim, float scores[GROUP][STRETCH]) {
-  const float scale = 1 / sqrtf(dim);
+                  i64 first, i64 start, i64 count, const i64 dim, float scores[GROUP][STRETCH]) {
+  const float scale = l->scale;
   for (i64 t = 0; t < count; t += LANES) {
     const stored *keys = keys_of(l, table, kv_head, start + t);
     // Blocks lie far apart, where no hardware prefetcher follows.
@@ -54,7 +68,7 @@ INLINE void score(const Pool *l, const float *q, const int group, const i64 *tab
       }
       UNROLL for (int g = 0; g < group; g++) products[g][j] = sums[g];
     }
-    ivec valid = LANE_IDS < (int32_t)(count - t);
+    ivec valid = (LANE_IDS < (int32_t)(count - t)) & (LANE_IDS >= (int32_t)(first - start - t));
     for (int g = 0; g < group; g++)
       *(vec *)(scores[g] + t) = choose(valid, totals(products[g]) * scale, splat(-INFINITY));
   }
@@ -78,14 +92,14 @@ INLINE void mix(const Pool *l, float *out, const int group, const i64 *table, i6
 }
 
 INLINE void attend_sized(const Pool *l, const float *q, float *out, const int group,
-                         const i64 *table, i64 kv_head, i64 context, const i64 dim) {
+                         const i64 *table, i64 kv_head, i64 first, i64 context, const i64 dim) {
   float scores[GROUP][STRETCH] __attribute__((aligned(64))), peak[GROUP], mass[GROUP] = {0};
   for (int g = 0; g < group; g++) peak[g] = -INFINITY;
   memset(out, 0, group * dim * sizeof(float));
 
-  for (i64 start = 0; start < context; start += STRETCH) {
+  for (i64 start = first / BLOCK * BLOCK; start < context; start += STRETCH) {
     const i64 count = MIN(STRETCH, context - start);
-    score(l, q, group, table, kv_head, start, count, dim, scores);
+    score(l, q, group, table, kv_head, first, start, count, dim, scores);
     for (int g = 0; g < group; g++) {
       vec *row = (vec *)scores[g], peaks = splat(peak[g]), masses = splat(0);
       for (i64 v = 0; v * LANES < count; v++) peaks = larger(peaks, row[v]);
@@ -106,21 +120,21 @@ INLINE void attend_sized(const Pool *l, const float *q, float *out, const int gr
 }
 
 INLINE void attend(const Pool *l, const float *q, float *out, const int group, const i64 *table,
-                   i64 kv_head, i64 context) {
+                   i64 kv_head, i64 first, i64 context) {
   if (l->head_dim == 64)  // so short that loop overhead would show
-    attend_sized(l, q, out, group, table, kv_head, context, 64);
+    attend_sized(l, q, out, group, table, kv_head, first, context, 64);
   else
-    attend_sized(l, q, out, group, table, kv_head, context, l->head_dim);
+    attend_sized(l, q, out, group, table, kv_head, first, context, l->head_dim);
 }
 
 static void attend_row(const Pool *l, const float *q, float *out, const i64 *table, i64 kv_head,
-                       i64 context) {
+                       i64 first, i64 context) {
   const i64 shared = l->heads / l->kv_heads, size = GROUP * l->head_dim;
   for (i64 left = shared; left > 0; left -= GROUP, q += size, out += size) switch (left) {
-      case 1: attend(l, q, out, 1, table, kv_head, context); break;
-      case 2: attend(l, q, out, 2, table, kv_head, context); break;
-      case 3: attend(l, q, out, 3, table, kv_head, context); break;
-      default: attend(l, q, out, GROUP, table, kv_head, context);
+      case 1: attend(l, q, out, 1, table, kv_head, first, context); break;
+      case 2: attend(l, q, out, 2, table, kv_head, first, context); break;
+      case 3: attend(l, q, out, 3, table, kv_head, first, context); break;
+      default: attend(l, q, out, GROUP, table, kv_head, first, context);
     }
 }
 
@@ -140,41 +154,58 @@ static void fetch_from_pages(const void *source, i64 index, float *key, float *v
   }
 }
 
-// Rows are cut into runs at the start of each segment and at multiples of `most`.
+// Rows are cut into runs at the start of each sequence's slice and at multiples of `most`.
 // Returns the length of the run that row `r` leads, or 0 if it leads none.
-INLINE i64 run_from(const Batch *b, i64 r, i64 most) {
-  if (r % most && b->owners[r - 1] == b->owners[r]) return 0;
+INLINE i64 run_from(const i64 *owners, i64 rows, i64 r, i64 most) {
+  if (r % most && owners[r - 1] == owners[r]) return 0;
   i64 end = r + 1;
-  while (end < b->rows && end % most && b->owners[end] == b->owners[r]) end++;
+  while (end < rows && end % most && owners[end] == owners[r]) end++;
   return end - r;
 }
 
-void team_attend(Team *team, const Pool *l, const Batch *b, float *qkv, float *out) {
-  const i64 dim = l->head_dim, width = (l->heads + 2 * l->kv_heads) * dim;
-  const i64 shared = l->heads / l->kv_heads, most = MAX(MIN(RUN, MOST_QUERIES / shared), 1);
-  SHARE_OUT(team, r, b->rows) {
-    rotate(qkv + r * width, l->heads + l->kv_heads, dim, b->cos + r * dim / 2, b->sin + r * dim / 2);
-    store(l, qkv + r * width, b->tables + b->owners[r] * b->table_width, b->indices[r]);
+INLINE i64 first_visible(const AttentionOp *a, i64 index) {
+  return a->window ? MAX(index + 1 - a->window, 0) : 0;
+}
+
+// The inputs are qkv, cos and sin.
+void run_attention(Team *team, const Op *op, const Step *step, char *scratch) {
+  const AttentionOp *a = op->arguments;
+  const Cache *c = step->caches + op->cache;
+  const i64 dim = a->head_dim, heads = op->width / dim, half = a->rotary_half;
+  const Pool pool = {(stored *)c->pool + op->layer * c->layer_stride, c->block_stride,
+                     c->head_stride, heads, c->heads, dim, a->scale};
+  const i64 new_heads = a->stores ? c->heads : 0, width = (heads + 2 * new_heads) * dim;
+  const i64 *last_visible = a->bidirectional ? c->last_visible : c->indices;
+  const float *cos = step->buffers[op->in[1]], *sin = step->buffers[op->in[2]];
+  float *qkv = step->buffers[op->in[0]], *out = step->buffers[op->out];
+
+  SHARE_OUT(team, r, step->rows) {
+    float *row = qkv + r * width;
+    for (i64 at = 0; at < a->normed_heads * dim; at += dim)
+      normalise(row + at, a->gains + at, row + at, dim, a->eps);
+    rotate(row, heads + new_heads, dim, half, cos + r * half, sin + r * half);
+    if (a->stores) store(&pool, row, c->tables + c->owners[r] * c->table_width, c->indices[r]);
   }
 
-  SHARE_OUT(team, i, b->rows * l->kv_heads) {
-    const i64 r = i / l->kv_heads, kv_head = i % l->kv_heads, rows = run_from(b, r, most);
-    const Pages pages = {l, b->tables + b->owners[r] * b->table_width, kv_head};
+  const i64 shared = heads / c->heads, most = MAX(MIN(RUN, MOST_QUERIES / shared), 1);
+  SHARE_OUT(team, i, step->rows * c->heads) {
+    const i64 r = i / c->heads, kv_head = i % c->heads;
+    const i64 rows = run_from(c->owners, step->rows, r, most);
+    const Pages pages = {&pool, c->tables + c->owners[r] * c->table_width, kv_head};
     const float *q = qkv + r * width + kv_head * shared * dim;
-    float *o = out + (r * l->heads + kv_head * shared) * dim;
-    if (rows == 1) attend_row(l, q, o, pages.table, kv_head, b->indices[r] + 1);
+    float *o = out + (r * heads + kv_head * shared) * dim;
+    if (rows == 1)
+      attend_row(&pool, q, o, pages.table, kv_head, first_visible(a, c->indices[r]),
+                 last_visible[r] + 1);
     if (rows <= 1) continue;
-    Queries many = {rows * shared, dim, b->indices[r] + rows};
+    Queries many = {rows * shared, dim, a->scale};
     many.fetch = fetch_from_pages, many.source = &pages;
     for (i64 n = 0; n < many.count; n++) {
       many.in[n] = q + n / shared * width + n % shared * dim;
-      many.out[n] = o + (n / shared * l->heads + n % shared) * dim;
-      many.last[n] = b->indices[r] + n / shared;
+      many.out[n] = o + (n / shared * heads + n % shared) * dim;
+      many.first[n] = first_visible(a, c->indices[r + n / shared]);
+      many.last[n] = last_visible[r + n / shared];
     }
     attend_many(&many);
   }
-}
-
-void paged_attention(const Pool *pool, const Batch *batch, float *qkv, float *out, int threads) {
-  IN_TEAM(team, threads) team_attend(team, pool, batch, qkv, out);
 }

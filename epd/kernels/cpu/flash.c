@@ -47,7 +47,7 @@ INLINE void fold_within(float *row, i64 count) {
 
 typedef struct {
   vec peak[WIDE], mass[WIDE];
-  ivec last[WIDE];
+  ivec first[WIDE], last[WIDE];
 } Softmax;
 
 // out[n] = out[n] * fade + the sum over k of a[n][k] * b[k], for TALL values of n.
@@ -72,6 +72,10 @@ INLINE void weigh(Softmax *s, vec (*scores)[WIDE], i64 start, i64 count, vec fad
     for (i64 t = 0; t < count; t++)
       UNROLL for (int c = 0; c < WIDE; c++)
         scores[t][c] = choose(s->last[c] < (int32_t)(start + t), splat(-INFINITY), scores[t][c]);
+  if (start < s->first[WIDE - 1][LANES - 1])
+    for (i64 t = 0; t < count; t++)
+      UNROLL for (int c = 0; c < WIDE; c++)
+        scores[t][c] = choose(s->first[c] > (int32_t)(start + t), splat(-INFINITY), scores[t][c]);
   UNROLL for (int c = 0; c < WIDE; c++) top[c] = s->peak[c];
   for (i64 t = 0; t < count; t++)
     UNROLL for (int c = 0; c < WIDE; c++) top[c] = larger(top[c], scores[t][c]);
@@ -95,17 +99,18 @@ void attend_many(const Queries *q) {
   Softmax softmax[groups];
   memset(out, 0, sizeof out), memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
 
-  const float scale = 1 / sqrtf(dim);
   for (i64 i = 0; i < groups * GROUP; i++) {  // the last query also fills what is left of a group
     const i64 g = i / GROUP, c = i % GROUP / LANES, lane = i % LANES, own = MIN(i, q->count - 1);
-    for (i64 d = 0; d < dim; d++) ((float *)in[g][d])[i % GROUP] = q->in[own][d] * scale;
-    softmax[g].peak[c][lane] = -INFINITY, softmax[g].mass[c][lane] = 0;
-    softmax[g].last[c][lane] = q->last[own];
+    for (i64 d = 0; d < dim; d++) ((float *)in[g][d])[i % GROUP] = q->in[own][d] * q->scale;
+    // Finite, since a window may hide a query's whole first stretch, and inf - inf is no number.
+    softmax[g].peak[c][lane] = -1e30f, softmax[g].mass[c][lane] = 0;
+    softmax[g].first[c][lane] = q->first[own], softmax[g].last[c][lane] = q->last[own];
   }
   for (i64 g = 0; g < groups; g++) fold_rows(in[g][0], dim, WIDE);
 
-  for (i64 start = 0; start < q->keys; start += STRETCH) {
-    const i64 count = MIN(STRETCH, q->keys - start);
+  const i64 end = q->last[q->count - 1] + 1;
+  for (i64 start = q->first[0]; start < end; start += STRETCH) {
+    const i64 count = MIN(STRETCH, end - start);
     for (i64 t = 0; t < count; t++) q->fetch(q->source, start + t, keys[t], values[t]);
     for (i64 t = 0; t < count; t++) fold_within(keys[t], dim);
     fold_rows((vec *)values, count, room / LANES);
@@ -146,25 +151,25 @@ static void fetch_from_run(const void *source, i64 index, float *key, float *val
 // `qkv` is [row, 3, head, dim]. A row attends within its run, and run i ends before ends[i].
 void vision_attention(float *qkv, const float *cos, const float *sin, float *out, const i64 *ends,
                       i64 runs, i64 heads, i64 dim, int threads) {
-  const i64 width = heads * dim;
+  const i64 width = heads * dim, half = dim / 2;
 #pragma omp parallel num_threads(threads)
   {
     if (cos) {
 #pragma omp for
       for (i64 r = 0; r < ends[runs - 1]; r++)
-        rotate(qkv + r * 3 * width, 2 * heads, dim, cos + r * dim / 2, sin + r * dim / 2);
+        rotate(qkv + r * 3 * width, 2 * heads, dim, half, cos + r * half, sin + r * half);
     }
     for (i64 i = 0, start = 0; i < runs; start = ends[i++]) {
 #pragma omp for schedule(dynamic) collapse(2) nowait
       for (i64 head = 0; head < heads; head++)
         for (i64 first = start; first < ends[i]; first += MOST_QUERIES) {
           const Run run = {qkv + (start * 3 + 1) * width + head * dim, width, dim};
-          Queries q = {MIN(MOST_QUERIES, ends[i] - first), dim, ends[i] - start};
+          Queries q = {MIN(MOST_QUERIES, ends[i] - first), dim, 1 / sqrtf(dim)};
           q.fetch = fetch_from_run, q.source = &run;
           for (i64 n = 0; n < q.count; n++) {
             q.in[n] = qkv + (first + n) * 3 * width + head * dim;
             q.out[n] = out + (first + n) * width + head * dim;
-            q.last[n] = q.keys - 1;
+            q.last[n] = ends[i] - start - 1;
           }
           attend_many(&q);
         }

@@ -1,20 +1,43 @@
-// What the files of the kernels share. ops.py mirrors the structs that it fills.
+// What the files of the kernels share. structs.py mirrors the structs that Python fills.
 //
-// A function named `team_...` is called by every thread of a team. They divide its work, and it
-// returns when all of that is done.
+// A function that takes a `Team` is called by every thread of that team. The threads divide its
+// work, and it returns when all of the work is done.
 #pragma once
 #include <stdlib.h>
 
 #include "team.h"
 #include "vector.h"
 
-enum { PLAIN, GELU_TANH, QUICK_GELU, GATED };
+// One cache group during a step. Row r is token indices[r] of the sequence whose blocks are
+// tables[owners[r]]. In a bidirectional image it may see as far as token last_visible[r].
+typedef struct {
+  void *pool;  // [block, head, layer, ...]; the strides count elements
+  const i64 *tables, *owners, *indices, *last_visible;
+  i64 block_stride, head_stride, layer_stride, heads, table_width;
+} Cache;
+
+// All that changes from one run of a program to the next.
+typedef struct {
+  float *const *buffers;  // each [rows, width], and contiguous
+  const Cache *caches;
+  i64 rows;
+} Step;
+
+// One operation of a program. `in` and `out` are numbers of buffers, and an absent input is -1.
+typedef struct Op {
+  void (*run)(Team *team, const struct Op *op, const Step *step, char *scratch);
+  const void *arguments;  // of the type that `run` expects
+  i64 in[3], out, width;  // the width is the output's
+  i64 cache, layer;
+} Op;
+
+enum { PLAIN, GELU_TANH, QUICK_GELU, SILU, SIGMOID };
 
 typedef struct {
   const void *weight;
   const float *scale, *bias;  // ordered and padded like the weight's outputs, or null
-  i64 inputs, outputs;
-  i64 activation;  // if GATED, panels alternate between gate and value: y = silu(gate) * value
+  i64 inputs, outputs, activation;
+  i64 gated;  // if so, panels alternate between gate and value: y = activation(gate) * value
 } Matrix;
 
 // y = activation(norm(x) W' + bias) + residual. `y` may be `residual`.
@@ -23,7 +46,7 @@ typedef struct {
   const float *x, *residual;
   float *y;
   i64 rows;
-  const Matrix *next;  // the one that the team multiplies by afterwards, or null
+  const Matrix *next;  // the matrix that the team multiplies by afterwards, or null
   const float *gain;  // of an RMS norm, or null for none
   float eps;
 } Product;
@@ -32,28 +55,17 @@ i64 scratch_bytes(i64 inputs);  // for each thread
 void team_multiply(Team *team, const Product *p, char *scratch);
 void normalise(const float *x, const float *gain, float *y, i64 width, float eps);
 
-typedef struct {
-  stored *kv;  // one layer: [block, kv_head, 2, BLOCK, head_dim], the first two strided
-  i64 block_stride, head_stride, heads, kv_heads, head_dim;
-} Pool;
-
-// Row r is token indices[r] of the sequence whose blocks are tables[owners[r]].
-typedef struct {
-  const float *cos, *sin;
-  const i64 *tables, *owners, *indices;
-  i64 rows, table_width;
-} Batch;
-
-void rotate(float *heads, i64 count, i64 dim, const float *cos, const float *sin);
-void team_attend(Team *team, const Pool *pool, const Batch *batch, float *qkv, float *out);
+// Turn the pairs (i, i + half) at the start of each of `count` heads.
+void rotate(float *heads, i64 count, i64 dim, i64 half, const float *cos, const float *sin);
 
 // Many queries that attend to the same keys.
 #define MOST_QUERIES 256
 typedef struct {
-  i64 count, dim, keys;
+  i64 count, dim;
+  float scale;
   const float *in[MOST_QUERIES];
   float *out[MOST_QUERIES];
-  int32_t last[MOST_QUERIES];  // the last key that each may see, in rising order
+  int32_t first[MOST_QUERIES], last[MOST_QUERIES];  // the keys that each may see; both lists rise
   void (*fetch)(const void *source, i64 index, float *key, float *value);
   const void *source;
 } Queries;

@@ -107,14 +107,17 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
   UNROLL for (int c = 0; c < PANELS; c++) {
     if (m->scale) y[c] *= ((const vec *)m->scale)[tile * PANELS + c] * scale;
     if (m->bias) y[c] += ((const vec *)m->bias)[tile * PANELS + c];
+    if (m->gated && c % 2) continue;
+    if (m->activation == SILU) y[c] = gate(y[c], y[c]);
+    if (m->activation == SIGMOID) y[c] = gate(splat(1), y[c]);
     if (m->activation == QUICK_GELU) y[c] = gate(y[c], 1.702f * y[c]);
     if (m->activation == GELU_TANH)  // (1 + tanh(u)) / 2 is the logistic function of 2u
       y[c] = gate(y[c], y[c] * (1.5957691f + 1.5957691f * 0.044715f * y[c] * y[c]));
   }
-  const int panels = m->activation == GATED ? PANELS / 2 : PANELS;
+  const int panels = m->gated ? PANELS / 2 : PANELS;
   for (int c = 0; c < panels; c++) {
     const i64 column = (tile * panels + c) * LANES, at = row * m->outputs + column;
-    const vec v = m->activation == GATED ? gate(y[2 * c], y[2 * c]) * y[2 * c + 1] : y[c];
+    const vec v = m->gated ? y[2 * c] * y[2 * c + 1] : y[c];
     if (column + LANES <= m->outputs)
       *(vec *)(p->y + at) = p->residual ? v + *(const vec *)(p->residual + at) : v;
     else
@@ -124,7 +127,7 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
 }
 
 INLINE i64 tile_outputs(const Matrix *m) {
-  return PANELS * LANES / (m->activation == GATED ? 2 : 1);
+  return PANELS * LANES / (m->gated ? 2 : 1);
 }
 
 // The rows of y lie too far apart for the hardware to fetch them by itself.
@@ -191,6 +194,21 @@ void team_multiply(Team *team, const Product *p, char *scratch) {
     }
     multiply_tile(p, &b, i % tiles);
   }
+}
+
+typedef struct {
+  const Matrix *matrix, *next;
+  const float *gain;
+  float eps;
+} ProductOp;
+
+void run_product(Team *team, const Op *op, const Step *step, char *scratch) {
+  const ProductOp *a = op->arguments;
+  const float *x = step->buffers[op->in[0]];
+  const float *residual = op->in[1] < 0 ? NULL : step->buffers[op->in[1]];
+  float *y = step->buffers[op->out];
+  team_multiply(team, &(Product){a->matrix, x, residual, y, step->rows, a->next, a->gain, a->eps},
+                scratch);
 }
 
 // Returns 0, or 1 if memory ran out.

@@ -10,7 +10,7 @@ from torch import Tensor
 from epd.kernels.cpu.arena import Arena
 from epd.kernels.cpu.structs import Matrix, address
 
-FUSED = {"none": 0, "gelu_tanh": 1, "quick_gelu": 2, "gated": 3}
+FUSED = {"none": 0, "gelu_tanh": 1, "quick_gelu": 2, "silu": 3, "sigmoid": 4}
 
 _ROWS_AT_ONCE = 4096  # so that a vocabulary is never held in float32
 
@@ -40,7 +40,8 @@ class PackedLinear:
         if bias is not None:
             self._bias = self._interleave(bias.float()[:, None].chunk(len(weights)))
         pointers = self._panels.data_ptr(), address(self._scale), address(self._bias)
-        self._matrix = Matrix(*pointers, self._inputs, self._outputs, FUSED[activation])
+        sizes = self._inputs, self._outputs
+        self._matrix = Matrix(*pointers, *sizes, FUSED[activation], len(weights) == 2)
         self.address = ctypes.addressof(self._matrix)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The structs of kernels.h and layers.c, and the library that takes them."""
+"""The structs of the C files, and the library that takes them."""
 
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
@@ -9,25 +9,42 @@ from torch import Tensor
 from epd.kernels.cpu.build import load_library
 
 
-def _fields(pointers: str, integers: str = "") -> list[tuple[str, type]]:
-    kinds = {pointers: c_void_p, integers: c_int64}
-    return [(name, kind) for names, kind in kinds.items() for name in names.split()]
+def _fields(pointers: str, integers: str = "", floats: str = "") -> list[tuple[str, type]]:
+    kinds = (pointers, c_void_p), (integers, c_int64), (floats, c_float)
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class Cache(ctypes.Structure):
+    _fields_ = _fields(
+        "pool tables owners indices last_visible",
+        "block_stride head_stride layer_stride heads table_width",
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = _fields("buffers caches", "rows")
+
+
+class Op(ctypes.Structure):
+    _fields_ = _fields("run arguments", "in0 in1 in2 out width cache layer")
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("weight scale bias", "inputs outputs activation")
+    _fields_ = _fields("weight scale bias", "inputs outputs activation gated")
 
 
-class Pool(ctypes.Structure):
-    _fields_ = _fields("kv", "block_stride head_stride heads kv_heads head_dim")
+class ProductOp(ctypes.Structure):
+    _fields_ = _fields("matrix next gain", "", "eps")
 
 
-class Batch(ctypes.Structure):
-    _fields_ = _fields("cos sin tables owners indices", "rows table_width")
+class NormOp(ctypes.Structure):
+    _fields_ = _fields("gain", "gain_width", "eps")
 
 
-class Layer(ctypes.Structure):
-    _fields_ = _fields("attention_norm head_gains mlp_norm qkv out gated down")
+class AttentionOp(ctypes.Structure):
+    _fields_ = _fields(
+        "gains", "normed_heads head_dim rotary_half window bidirectional stores", "eps scale"
+    )
 
 
 def variant_flags(dtype: torch.dtype, int8: bool) -> list[str]:
@@ -37,13 +54,13 @@ def variant_flags(dtype: torch.dtype, int8: bool) -> list[str]:
 
 def load_kernels(dtype: torch.dtype, int8: bool, arch: str) -> ctypes.CDLL:
     flags = variant_flags(dtype, int8)
-    c = load_library(["attention.c", "flash.c", "layers.c", "linear.c"], flags, arch)
+    c = load_library(["attention.c", "flash.c", "linear.c", "program.c"], flags, arch)
     pointer, size = c_void_p, c_int64
     c.linear.argtypes = [*[pointer] * 4, size, c_int]
     c.rms_norm.argtypes = [*[pointer] * 3, size, size, c_float, c_int]
-    c.paged_attention.argtypes = [*[pointer] * 4, c_int]
     c.vision_attention.argtypes = [*[pointer] * 5, size, size, size, c_int]
-    c.run_layers.argtypes = [pointer, size, pointer, size, pointer, pointer, c_float, c_int]
+    c.run_program.argtypes = [pointer, size, pointer, size, c_int]
+    c.scratch_bytes.argtypes, c.scratch_bytes.restype = [size], size
     return c
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from epd.errors import ModelError
 from epd.models.checkpoint import Checkpoint
-from epd.models.decoder_config import LLAMA_DEFAULTS, DecoderConfig
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.recipe import (
     CLIP_STATISTICS,
@@ -17,6 +16,7 @@ from epd.models.recipe import (
     Size,
     Tile,
 )
+from epd.models.text_config import LLAMA_DEFAULTS, TextConfig
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Box, Modality
 
@@ -67,9 +67,10 @@ class LlavaNext(Family):
         config.require("projector_hidden_act", "gelu")
         config.require("vision_feature_select_strategy", "default")
         config.require("multimodal_projector_bias", True)
-        text = config.section("text_config").with_defaults(model_type="llama")
-        text.require("model_type", *_TEXT_DEFAULTS)
-        self.decoder = DecoderConfig.of(config, _TEXT_DEFAULTS[text["model_type"]])
+        keys = config.section("text_config").with_defaults(model_type="llama")
+        keys.require("model_type", *_TEXT_DEFAULTS)
+        text = TextConfig(config, _TEXT_DEFAULTS[keys["model_type"]])
+        self.decoder = text.dense_decoder(text.attention())
 
         self._vision = vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
         vision.require("model_type", "clip_vision_model")

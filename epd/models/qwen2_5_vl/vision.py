@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd.kernels.reference import Linear
+from epd.kernels.ops import Linear
 from epd.layers.weights import Weights
 from epd.models.qwen2_vl.vision import EPS, Shape, Tower
 from epd.models.vit import Norm

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from epd.errors import ModelError
+from epd.layers.stack import DecoderConfig
 from epd.models.checkpoint import Checkpoint, Settings
-from epd.models.decoder_config import DecoderConfig, Mrope
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.qwen2_vl.sizes import Budget
 from epd.models.recipe import (
@@ -20,6 +20,8 @@ from epd.models.recipe import (
     Tile,
     width_first,
 )
+from epd.models.rope_config import Mrope
+from epd.models.text_config import TextConfig
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Modality
 
@@ -129,8 +131,8 @@ class Qwen2Vl(Family):
         return vision
 
     def _read_decoder(self) -> DecoderConfig:
-        decoder = DecoderConfig.of(self.config, _TEXT_DEFAULTS, Mrope((16, 24, 24)))
-        return replace(decoder, qkv_bias=True)
+        text = TextConfig(self.config, _TEXT_DEFAULTS)
+        return text.dense_decoder(text.attention(Mrope((16, 24, 24)), qkv_bias=True))
 
     def _read_processor(self, processor: Settings) -> Settings:
         processor.require("patch_size", self.vision["patch_size"])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epd.kernels.reference import Kernels, Linear, Rotation
+from epd.kernels.ops import Linear, Rotation
+from epd.kernels.reference import Kernels
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from epd.models.decoder_config import DecoderConfig, Mrope
+from epd.layers.stack import DecoderConfig
 from epd.models.family import ItemPlan, VisionTower
 from epd.models.qwen2_vl.family import VIDEO_PAD, Qwen2Vl
 from epd.models.qwen2_vl.sizes import Budget
 from epd.models.recipe import Clip, Size
+from epd.models.rope_config import Mrope
+from epd.models.text_config import TextConfig
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Modality
 
@@ -69,12 +71,9 @@ class Qwen3Vl(Qwen2Vl):
         return DeepStackTower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
 
     def _read_decoder(self) -> DecoderConfig:
-        mrope = Mrope((24, 20, 20), interleaved=True)
-        return replace(
-            DecoderConfig.of(self.config, _TEXT_DEFAULTS, mrope),
-            qk_norm=True,
-            deepstack=len(self.vision["deepstack_visual_indexes"]),
-        )
+        text = TextConfig(self.config, _TEXT_DEFAULTS)
+        attention = text.attention(Mrope((24, 20, 20), interleaved=True), qk_norm=text.norm)
+        return text.dense_decoder(attention, deepstack=len(self.vision["deepstack_visual_indexes"]))
 
     def _fit_frames(self, budget: Budget, size: Size, frames: int) -> Size:
         """The budget is the whole clip's."""

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd.kernels.reference import Kernels, Linear
+from epd.kernels.ops import Linear
+from epd.kernels.reference import Kernels
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.qwen2_vl.vision import EPS, Shape, Tower

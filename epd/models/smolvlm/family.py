@@ -9,9 +9,9 @@ import numpy as np
 
 from epd.errors import ModelError, RequestError
 from epd.models.checkpoint import Checkpoint
-from epd.models.decoder_config import LLAMA_DEFAULTS, DecoderConfig
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.recipe import Clip, Normalisation, Part, Recipe, Resample, Size, Tile, width_first
+from epd.models.text_config import LLAMA_DEFAULTS, TextConfig
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Grid, Modality
 
@@ -45,7 +45,8 @@ class SmolVlm(Family):
         super().__init__(checkpoint)
         config = self.config.with_defaults(scale_factor=2)
         config.section("text_config").require("model_type", "llama")
-        self.decoder = DecoderConfig.of(config, LLAMA_DEFAULTS)
+        text = TextConfig(config, LLAMA_DEFAULTS)
+        self.decoder = text.dense_decoder(text.attention())
         self._vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
         self._vision.require("hidden_act", "gelu_pytorch_tanh")
         self._shuffle: int = config["scale_factor"]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from epd.kernels.batch import PagedBatch, SequenceSlice
-from epd.kernels.reference import Kernels, Rotation
+from epd.kernels.ops import AttentionOptions, Rotation
+from epd.kernels.reference import Kernels
 from tests.support.gpu import DEVICE
 from tests.support.interpreter import TritonKernels, use_few_splits
 
@@ -79,7 +80,8 @@ def attend(kernels, device, qkv, gains, rotation, kv, slices):
     arguments = rotation, kv, PagedBatch(slices, device)
     if gains is None:
         return kernels.paged_attention(kernels.place(qkv), *arguments)
-    return kernels.normed_attention(kernels.place(qkv), kernels.place(gains), 1e-6, *arguments)
+    options = AttentionOptions(gains=kernels.place(gains), eps=1e-6)
+    return kernels.paged_attention(kernels.place(qkv), *arguments, options)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from epd.kernels.batch import PagedBatch
 from epd.kernels.cuda import paged, rows, vision
 from epd.kernels.cuda.softmax import LOG2_E
 from epd.kernels.device import upload
-from epd.kernels.reference import Kernels, Linear, Rotation, with_residual
+from epd.kernels.ops import AttentionOptions, Linear, Rotation
+from epd.kernels.reference import CAUSAL, Activation, Kernels, with_residual
 
 _LEAST_SIDE = 16  # of a product in Triton
 _ROW_VALUES = 2048  # a program of narrow rows takes several, up to this
@@ -22,7 +23,11 @@ class TritonKernels(Kernels):
     name = "Triton"
     replayable = True
 
-    def gated_linear(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Linear:
+    def gated_linear(
+        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Linear:
+        if activation != "silu":
+            return super().gated_linear(gate, up, bias, activation)
         both, width = self.linear(torch.cat([gate, up]), bias), len(gate)
         columns = min(_padded(width), _ROW_VALUES)
         each = _ROW_VALUES // columns
@@ -64,30 +69,17 @@ class TritonKernels(Kernels):
         return out
 
     def paged_attention(
-        self, qkv: Tensor, rotation: Rotation, kv: Tensor, batch: PagedBatch
-    ) -> Tensor:
-        return self._attend(qkv, qkv, None, rotation, kv, batch)  # with no eps, no gain is read
-
-    def normed_attention(
         self,
         qkv: Tensor,
-        gains: Tensor,
-        eps: float,
         rotation: Rotation,
         kv: Tensor,
         batch: PagedBatch,
+        options: AttentionOptions = CAUSAL,
     ) -> Tensor:
-        return self._attend(qkv, gains.contiguous(), eps, rotation, kv, batch)
-
-    def _attend(
-        self,
-        qkv: Tensor,
-        gains: Tensor,
-        eps: float | None,
-        rotation: Rotation,
-        kv: Tensor,
-        batch: PagedBatch,
-    ) -> Tensor:
+        # With no eps, the kernel reads no gain.
+        gains, eps = (
+            (qkv, None) if options.gains is None else (options.gains.contiguous(), options.eps)
+        )
         qkv, (_, kv_heads, _, _, dim) = qkv.contiguous(), kv.shape
         heads = qkv.shape[1] // dim - 2 * kv_heads
         strides = batch.tables.stride(0), *kv.stride()[:2]

@@ -1,0 +1,104 @@
+"""Call the C kernels on torch tensors."""
+
+from collections.abc import Sequence
+from ctypes import c_int64
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from epd.kernels.batch import PagedBatch
+from epd.kernels.cpu.arena import Arena, huge_pages
+from epd.kernels.cpu.matrix import FUSED, PackedLinear
+from epd.kernels.cpu.program import merge_into_calls
+from epd.kernels.cpu.structs import address, load_kernels
+from epd.kernels.ops import (
+    Attention,
+    AttentionOptions,
+    Cache,
+    CacheLayer,
+    Call,
+    Linear,
+    Op,
+    Rotation,
+    Value,
+)
+from epd.kernels.reference import ACTIVATIONS, CAUSAL, Activation, Kernels, Lookup, with_residual
+
+
+class NativeKernels(Kernels):
+    """Activations are float32. A head size that the C code does not cover takes the reference."""
+
+    def __init__(self, dtype: torch.dtype, arch: str = "native", int8: bool = False) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name = "native int8" if int8 else "native"
+        self.compute = torch.float32
+        self._weight_dtype = torch.int8 if int8 else dtype
+        self._c = load_kernels(dtype, int8, arch)
+        self._arena = Arena()
+
+    def pool(self, nbytes: int) -> Tensor:
+        return huge_pages(nbytes)
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Linear:
+        if activation in FUSED:
+            return self._pack([weight], bias, activation)
+        project, activate = self._pack([weight], bias, "none"), ACTIVATIONS[activation]
+        return with_residual(lambda x: activate(project(x)))
+
+    def gated_linear(
+        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+    ) -> Linear:
+        if activation in FUSED:
+            return self._pack([gate, up], bias, activation)
+        return super().gated_linear(gate, up, bias, activation)
+
+    def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
+        head = self._pack([table], None, "none")
+        return head.rows, head
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        width, y = x.shape[-1], torch.empty_like(x)
+        pointers = address(x), address(weight), y.data_ptr()
+        self._c.rms_norm(*pointers, x.numel() // width, width, eps, torch.get_num_threads())
+        return y
+
+    def vision_attention(
+        self, qkv: Tensor, heads: int, lengths: Sequence[int], rotation: Rotation | None
+    ) -> Tensor:
+        rows, width = len(qkv), qkv.shape[1] // 3
+        if sum(lengths) != rows:
+            raise ValueError(f"runs of {sum(lengths)} rows in all cannot cover {rows}")
+        out, ends = qkv.new_empty(rows, width), (c_int64 * len(lengths))(*accumulate(lengths))
+        angles = (rotation.cos, rotation.sin) if rotation else (None, None)
+        pointers = *map(address, (qkv, *angles, out)), ends
+        self._c.vision_attention(
+            *pointers, len(ends), heads, width // heads, torch.get_num_threads()
+        )
+        return out
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        kv: Tensor,
+        batch: PagedBatch,
+        options: AttentionOptions = CAUSAL,
+    ) -> Tensor:
+        _, kv_heads, _, _, head_dim = kv.shape
+        inputs = qkv, rotation.cos, rotation.sin
+        out = Value(qkv.shape[1] - 2 * kv_heads * head_dim * options.stores)
+        values = tuple(Value(tensor.shape[1]) for tensor in inputs)
+        op = Attention(values, (out,), CacheLayer("", 0), head_dim, options)
+        [call] = self.compile([op], [out])
+        if not isinstance(call, Call):
+            return super().paged_attention(qkv, rotation, kv, batch, options)
+        return call.function({"": Cache(kv[:, :, None], batch)}, inputs)[0]
+
+    def compile(self, ops: Sequence[Op], results: Sequence[Value]) -> Sequence[Op]:
+        return merge_into_calls(self._c, ops, results)
+
+    def _pack(self, weights: list[Tensor], bias: Tensor | None, activation: str) -> PackedLinear:
+        return PackedLinear(self._c, self._arena, weights, bias, activation, self._weight_dtype)

@@ -1,0 +1,114 @@
+"""A loaded language model: embeddings, the program that its layers emitted, and the head."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from epd.kernels import ops
+from epd.kernels.device import upload
+from epd.kernels.ops import Cache, Caches
+from epd.kernels.program import Program
+from epd.kernels.reference import Kernels
+from epd.layers.graph import Graph, ModelInput
+from epd.layers.ranks import Ranks
+from epd.layers.stack import DecoderConfig
+from epd.layers.weights import Weights
+
+
+class Decoder:
+    """Each tensor-parallel rank holds a share of every matrix, and of the vocabulary."""
+
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, kernels: Kernels, ranks: Ranks
+    ) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.ranks = ranks
+        body = weights.under("model.language_model")
+        shape = config.vocab_size, config.width
+        self._tokens = ranks.share(config.vocab_size)
+        table = body.read("embed_tokens.weight", *shape)[self._tokens]
+        if config.tied_embeddings and "lm_head.weight" not in weights:
+            self._lookup, self._head = kernels.tied(table)
+        else:
+            self._lookup = kernels.lookup(table)
+            self._head = kernels.linear(weights.read("lm_head.weight", *shape)[self._tokens])
+        del table  # it maps the file, whose pages count as this process's while it does
+        self._norm = kernels.place(config.norm.gain(body, "norm", config.width))
+
+        graph = Graph(kernels, ranks)
+        x, *features = graph.inputs(self._embed, *[config.width] * (1 + config.deepstack))
+        self._hidden = config.emit(graph, body, x, features)
+        self._input_functions = graph.input_functions
+        self.program = Program(kernels, graph.ops, [self._hidden])
+        self._halves = _split_after_last_store(kernels, graph.ops, self._hidden)
+
+    def __call__(self, step: ModelInput, caches: Caches, rows: Sequence[int] | None) -> Tensor:
+        """Run a step's tokens through the layers, which update `caches`.
+
+        Returns the float32 logits of `rows`, or of every row for None.
+        """
+        tensors: dict[ops.Value, Tensor] = {}
+        for function, values in self._input_functions:
+            tensors.update(zip(values, function(step), strict=True))
+        if rows is None:
+            self.program(tensors, caches)
+            return self._logits(tensors[self._hidden])
+        chosen = upload(rows, self.kernels.device)
+        if not self._halves:
+            self.program(tensors, caches)
+            return self._logits(tensors[self._hidden][chosen])
+        storing, rest = self._halves
+        storing(tensors, caches)
+        if not rows:
+            return chosen.new_empty(0, self.config.vocab_size).float()
+        tensors = {value: tensor[chosen] for value, tensor in tensors.items()}
+        rest(tensors, {name: Cache(c.pool, c.batch.select(rows)) for name, c in caches.items()})
+        return self._logits(tensors[self._hidden])
+
+    def _embed(self, step: ModelInput) -> list[Tensor]:
+        """The rows' embeddings, and then their deep-stack features, which are zero for text."""
+        x = self._text_embeddings(step.token_ids)
+        if self.config.embedding_scale != 1:
+            x *= self.config.embedding_scale
+        tensors = [x, *(x.new_zeros(x.shape) for _ in range(self.config.deepstack))]
+        if media := step.media:
+            parts = media.embeddings.to(x.dtype).split(self.config.width, dim=1)
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor[media.rows] = part
+        return tensors
+
+    def _text_embeddings(self, token_ids: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            return self._lookup(token_ids)
+        indices = token_ids - self._tokens.start
+        nearest = indices.clamp(0, self._tokens.stop - self._tokens.start - 1)
+        return self.ranks.sum(self._lookup(nearest).masked_fill_((nearest != indices)[:, None], 0))
+
+    def _logits(self, x: Tensor) -> Tensor:
+        logits = self._head(self.kernels.rms_norm(x, self._norm, self.config.norm.eps)).float()
+        if cap := self.config.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        if self.ranks.size == 1:
+            return logits
+        vocabulary = self.config.vocab_size
+        padding = -(-vocabulary // self.ranks.size) - logits.shape[1]
+        return self.ranks.join(F.pad(logits, (0, padding)))[:, :vocabulary]
+
+
+def _split_after_last_store(
+    kernels: Kernels, program: list[ops.Op], hidden: ops.Value
+) -> tuple[Program, Program] | None:
+    """For a model whose last layers read the KV of earlier ones: the program in two parts.
+
+    No later token depends on the second part, so it need run only for the rows that are sampled.
+    """
+    mixers = [
+        (n, op) for n, op in enumerate(program) if isinstance(op, ops.Attention | ops.DeltaRule)
+    ]
+    last = max(n for n, op in mixers if isinstance(op, ops.DeltaRule) or op.options.stores)
+    if last == mixers[-1][0]:
+        return None
+    storing, rest = program[: last + 1], program[last + 1 :]
+    return Program(kernels, storing, ops.inputs_of(rest)), Program(kernels, rest, [hidden])

@@ -1,0 +1,83 @@
+"""A mixture of experts, as a feed-forward."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from epd.layers.mlp import Mlp
+from epd.layers.weights import Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from epd.kernels.ops import Value
+    from epd.kernels.reference import Activation
+    from epd.layers.graph import Graph
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Each tensor-parallel rank holds a share of every expert's inner values.
+
+    So the ranks have equal work, whichever experts a step routes to.
+    """
+
+    count: int
+    top_k: int
+    width: int  # each expert's inner one
+    activation: "Activation" = "silu"
+    renormalise: bool = True  # whether the chosen experts' weights add up to 1
+    shared: Mlp | None = None  # an expert that every token takes, under a sigmoid gate
+
+    def emit(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
+        weights = weights.under("mlp")
+        router_logits = graph.linear(x, weights.read("gate.weight", self.count, x.width))
+        out = self.emit_share(graph, weights.under("experts"), x, router_logits)
+        if self.shared:
+            gate = weights.read("shared_expert_gate.weight", 1, x.width)
+            shared = self.shared.emit_share(graph, weights.under("shared_expert"), x)
+            out = graph.add(
+                out, graph.multiply(shared, graph.linear(x, gate, activation="sigmoid"))
+            )
+        return graph.all_reduce(out)
+
+    def emit_share(
+        self,
+        graph: "Graph",
+        weights: Weights,
+        x: "Value",
+        router_logits: "Value",
+        scales: "Tensor | None" = None,
+    ) -> "Value":
+        """This rank's term of the routed experts' output. `scales` has a factor for each expert."""
+        from epd.kernels.ops import Routing
+        from epd.kernels.reference import ExpertWeights
+
+        own = graph.ranks.share(self.width)
+        experts = [
+            ExpertWeights(gate[own], up[own], down[:, own])
+            for gate, up, down in self._matrices(weights, x.width)
+        ]
+        routing = Routing(top_k=self.top_k, renormalise=self.renormalise, scales=scales)
+        return graph.experts(x, router_logits, experts, self.activation, routing)
+
+    def _matrices(self, weights: Weights, outer: int) -> list[tuple["Tensor", ...]]:
+        """Each expert's gate, up and down, as [out, in].
+
+        Checkpoints give each expert its own names, or stack all experts, perhaps as [in, out].
+        """
+        count, inner = self.count, self.width
+        if "gate_up_proj" not in weights:
+            shapes = {"gate": (inner, outer), "up": (inner, outer), "down": (outer, inner)}
+            return [
+                tuple(weights.read(f"{n}.{name}_proj.weight", *s) for name, s in shapes.items())
+                for n in range(count)
+            ]
+        # One of the two stacks may be square, but not both, so together they show the order.
+        shapes_found = weights.shape("gate_up_proj")[1:], weights.shape("down_proj")[1:]
+        if shapes_found == ((outer, 2 * inner), (inner, outer)):
+            gate_up = weights.read("gate_up_proj", count, outer, 2 * inner).mT
+            down = weights.read("down_proj", count, inner, outer).mT
+        else:
+            gate_up = weights.read("gate_up_proj", count, 2 * inner, outer)
+            down = weights.read("down_proj", count, outer, inner)
+        return list(zip(*gate_up.chunk(2, dim=1), down, strict=True))

@@ -1,0 +1,1 @@
+"""Llama and the models that share its architecture, such as SmolLM2. Text only."""
