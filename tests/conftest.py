@@ -8,9 +8,10 @@ from hypothesis import settings
 from epd.cluster.process import keep_freed_memory
 from epd.models.hub import open_model
 from tests.support import gpu, real  # noqa: F401 - gpu must come before anything imports Triton
+from tests.support.families import FAMILIES
 from tests.support.local import free_stopped_servers, serve_locally
 from tests.support.oracle import Oracle
-from tests.support.tiny import QWENS, TEXT_WRITERS, WRITERS
+from tests.support.tiny import QWENS, WRITERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,7 +34,7 @@ def _leaves_the_process_as_it_was():
 class TinyModel:
     def __init__(self, name, folder):
         self.name = name
-        self.folder = (WRITERS | TEXT_WRITERS)[name](folder)
+        self.folder = FAMILIES[name](folder)
 
     @cached_property
     def oracle(self):

@@ -102,20 +102,28 @@ class Oracle:
 
     def generate(self, inputs, tokens, **options):
         """Greedy, and on past any end token, as with `ignore_eos`."""
-        output = self.model.generate(
-            **inputs,
-            max_new_tokens=tokens,
-            do_sample=False,
-            use_cache=True,
-            eos_token_id=None,
-            **options,
-        )
-        return output[:, inputs["input_ids"].shape[1] :].tolist()
+        return self._generate(inputs, tokens, **options)[:, inputs["input_ids"].shape[1] :].tolist()
 
     def greedy(self, messages, tokens=32):
+        return self._scored(messages, tokens)[0]
+
+    def logprobs(self, messages, tokens=32):
+        """Of the tokens that `greedy` gives."""
+        return self._scored(messages, tokens)[1]
+
+    def _generate(self, inputs, tokens, **options):
+        greedy = {"do_sample": False, "use_cache": True, "eos_token_id": None}
+        return self.model.generate(**inputs, max_new_tokens=tokens, **greedy, **options)
+
+    def _scored(self, messages, tokens):
         key = json.dumps([messages, tokens])
         if key not in self._answers:
             inputs = self.inputs(messages)
-            [generated] = self.generate(inputs, tokens)
-            self._answers[key] = Answer(inputs["input_ids"][0].tolist(), generated)
+            prompt = inputs["input_ids"][0].tolist()
+            output = self._generate(
+                inputs, tokens, output_logits=True, return_dict_in_generate=True
+            )
+            generated = output.sequences[0, len(prompt) :]
+            logprobs = torch.cat(output.logits).log_softmax(dim=-1).gather(1, generated[:, None])
+            self._answers[key] = Answer(prompt, generated.tolist()), logprobs[:, 0].tolist()
         return self._answers[key]

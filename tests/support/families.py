@@ -1,0 +1,9 @@
+"""Every tiny model, by name. Each one here is compared with transformers in test_exact.py."""
+
+from tests.support import tiny
+
+# A function for each name, which writes the checkpoint into a folder and returns the folder.
+FAMILIES = {
+    **tiny.WRITERS,
+    **tiny.TEXT_WRITERS,
+}
