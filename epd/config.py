@@ -121,6 +121,8 @@ class Config(_Section):
     model: str = DEFAULT_MODEL
     served_model_name: str | None = None
     chat_template: str | None = None
+    reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype)] = (
         "auto"
     )

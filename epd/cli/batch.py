@@ -54,6 +54,8 @@ def batch(
     allowed_local_media_path: options.AllowedLocalMediaPath = None,
     allowed_media_domains: options.AllowedMediaDomains = None,
     chat_template: options.ChatTemplate = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tool_call_parser: options.ToolCallParser = None,
 ) -> None:
     """Answer every file of a folder, or every line of a file. Run it again to resume.
 

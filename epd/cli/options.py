@@ -29,6 +29,12 @@ MmProcessorKwargs = Annotated[
     str | None, Option(help='How media are prepared, as JSON: {"max_pixels": 1000000, "fps": 1}.')
 ]
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file, in place of the checkpoint's.")]
+ReasoningParser = Annotated[
+    str | None, Option(help="qwen3, gemma4, mistral, none... [default: from the chat template]")
+]
+ToolCallParser = Annotated[
+    str | None, Option(help="hermes, qwen3_xml, gemma4... [default: from the chat template]")
+]
 AllowedMediaDomains = Annotated[
     list[str] | None, Option(help="Fetch media from these hosts alone, private ones too.")
 ]

@@ -31,6 +31,7 @@ def run(
     mm_processor_kwargs: options.MmProcessorKwargs = None,
     allowed_media_domains: options.AllowedMediaDomains = None,
     chat_template: options.ChatTemplate = None,
+    reasoning_parser: options.ReasoningParser = None,
 ) -> None:
     """Start the workers, print one answer, and stop.
 

@@ -34,6 +34,8 @@ def serve(
         list[str] | None, Option(help="Web pages that may call the server (CORS).")
     ] = None,
     chat_template: options.ChatTemplate = None,
+    reasoning_parser: options.ReasoningParser = None,
+    tool_call_parser: options.ToolCallParser = None,
     api_key: options.ApiKey = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint.

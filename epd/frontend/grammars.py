@@ -9,76 +9,36 @@ from llguidance import LLMatcher, grammar_from
 
 from epd.engine.sampling.grammar import GrammarMatcher, Vocabulary
 from epd.errors import RequestError
-from epd.frontend.template import TOOL_CALL_END, TOOL_CALL_START
-
-MAX_TOOL_CALLS = 16  # in a forced answer
+from epd.frontend.parsers.lark import JSON_LAYOUT, Rules, bounded
+from epd.frontend.parsers.tool_calls import Functions, ToolFormat
 
 _GBNF_ROOT = re.compile(r"^\s*root\s*::=", re.MULTILINE)
-_INTEGER_RANGE = {"minimum": -(10**15), "maximum": 10**15}
-# One layout: given the freedom, small models write white space until their tokens run out.
-_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
 
 
 def grammar_of(
     structured: Mapping[str, Any], vocabulary: Vocabulary, param: str = "structured_outputs"
 ) -> str:
-    """`structured` is vLLM's `structured_outputs`. Its first step is taken here, as a trial."""
+    """`structured` is vLLM's `structured_outputs`. The grammar is tried for one step here."""
     given = {key: value for key, value in structured.items() if value not in (None, False)}
-    given.pop("disable_any_whitespace", None)  # it is so anyway
+    given.pop("disable_any_whitespace", None)  # JSON_LAYOUT always disables it
     try:
         GrammarMatcher(vocabulary, grammar := _compile(given)).allowed([])
-    except Exception as error:  # its GBNF reader raises the bare kind
+    except Exception as error:  # llguidance's GBNF reader raises a bare Exception
         raise RequestError(f"{param}: {str(error).rstrip('.'):.400}.", param) from None
     return grammar
 
 
 def calls_grammar(
-    functions: Mapping[str, Mapping[str, Any]], several: bool, marked_in: Vocabulary | None = None
+    tool_format: ToolFormat, functions: Functions, most: int, forced: bool, vocabulary: Vocabulary
 ) -> str:
-    """Calls to functions, which are given by name with their arguments' schemas.
-
-    They are a JSON list, or with a vocabulary they may follow free text, between its markers. Each
-    schema stays a document of its own, so that its references still hold.
-    """
-    more = f"{{0,{MAX_TOOL_CALLS - 1}}}"
-    if marked_in is None:
-        rules = ['start: "[" call' + f' (", " call){more}' * several + ' "]"']
-    else:
-        opens, closes = (_marker(marked_in, text) for text in (TOOL_CALL_START, TOOL_CALL_END))
-        rules = [
-            "start: TEXT | lead body" + f' ("\\n" {opens} body){more}' * several,
-            f"lead: TEXT {opens}" if opens.startswith("<") else f"lead[lazy]: TEXT {opens}",
-            f'body: "\\n" call "\\n" {closes}',
-            r"TEXT: /(.|\n)*/",
-        ]
-    rules.append("call: " + " | ".join(f"call_{n}" for n in range(len(functions))))
-    for n, (name, schema) in enumerate(functions.items()):
-        head = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
-        rules.append(f'call_{n}: {head} arguments_{n} "}}"')
-        arguments = json.dumps(_bounded(schema) | {"x-guidance": _LAYOUT})
-        rules.append(f"arguments_{n}: %json {arguments}")
-    return "\n".join(rules)
-
-
-def _marker(vocabulary: Vocabulary, text: str) -> str:
-    """In Lark: by its id if llguidance takes it for a special token, and otherwise as text."""
-    first, *rest = vocabulary.tokenizer.tokenize_str(text, parse_special=True)
-    special = not rest and vocabulary.tokenizer.is_special_token(first)
-    return f"<[{first}]>" if special else json.dumps(text)
-
-
-def _bounded(schema: Any) -> Any:
-    """Give integers a range if they have none: small models otherwise write digits without end."""
-    if isinstance(schema, list):
-        return list(map(_bounded, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    bounded = {key: v if key in ("const", "enum") else _bounded(v) for key, v in schema.items()}
-    return _INTEGER_RANGE | bounded if schema.get("type") == "integer" else bounded
+    """Up to `most` calls, in Lark. Unless they are `forced`, they follow free text, if at all."""
+    rules, opener = Rules(vocabulary), tool_format.opener
+    call = rules.rule(*(tool_format.call_rule(rules, *each) for each in functions.items()))
+    calls = tool_format.calls_rule(rules, call, most)
+    if forced:
+        return rules.grammar(f"{rules.marker(opener)} {calls}")
+    text = rules.text_without([opener])
+    return rules.grammar(f"{text} | {rules.ended_by(text, opener)} {calls}")
 
 
 def _compile(given: dict[str, Any]) -> str:
@@ -86,7 +46,7 @@ def _compile(given: dict[str, Any]) -> str:
         case [("json", str(text))]:
             return _compile({"json": json.loads(text)})
         case [("json", dict(schema))]:
-            return LLMatcher.grammar_from_json_schema(_bounded(schema), overrides=_LAYOUT)
+            return LLMatcher.grammar_from_json_schema(bounded(schema), overrides=JSON_LAYOUT)
         case [("json_object", True)]:
             return _compile({"json": {"type": "object"}})
         case [("regex", str(regex))]:

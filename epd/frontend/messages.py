@@ -7,20 +7,31 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Discriminator,
+    ModelWrapValidatorHandler,
     ValidationError,
     field_validator,
     model_validator,
 )
 
 from epd.errors import RequestError
-from epd.frontend.query import Message, ToolCall
+from epd.frontend.query import Message, Thinking, ToolCall
 from epd.media.items import Source
 
 MAX_MESSAGES = 4096
 
+_AUDIO_TYPES = ("input_audio", "audio_url", "audio", "audio_embeds")
+
 
 def _bare_url(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
+
+
+def _refuse_audio(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in _AUDIO_TYPES:
+        raise ValueError(
+            "audio is not supported, even if the model has an audio tower. Send a transcript"
+        )
+    return part
 
 
 class ImageUrl(BaseModel):
@@ -46,6 +57,14 @@ class RefusalPart(BaseModel):
 
     def piece(self, label: str) -> str | Source:
         return self.refusal
+
+
+class ThinkingPart(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+
+    def piece(self, label: str) -> Thinking:
+        return Thinking(self.thinking, label)
 
 
 class ImagePart(BaseModel):
@@ -75,8 +94,9 @@ class FramesPart(BaseModel):
 
 
 Part = Annotated[
-    TextPart | RefusalPart | ImagePart | VideoPart | FramesPart,
+    TextPart | RefusalPart | ThinkingPart | ImagePart | VideoPart | FramesPart,
     Discriminator("type"),
+    BeforeValidator(_refuse_audio),
 ]
 
 
@@ -98,6 +118,18 @@ class ChatMessage(BaseModel):
     name: str | None = None
     tool_calls: list[CalledTool] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the older name
+
+    _is_string: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_plain_text(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        message = validate(given)
+        if isinstance(given, dict):
+            message._is_string = isinstance(given.get("content"), str)
+        return message
 
     @field_validator("content", mode="before")
     @classmethod
@@ -123,6 +155,8 @@ class ChatMessage(BaseModel):
                 ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or ()
             ),
             self.tool_call_id,
+            self.reasoning_content if self.reasoning is None else self.reasoning,
+            self._is_string,
         )
 
 
@@ -131,7 +165,7 @@ def conversation(messages: Sequence[ChatMessage]) -> list[Message]:
 
 
 def request_error(error: ValidationError, *above: int | str) -> RequestError:
-    """Name the first fault as the client wrote it. pydantic adds steps for a union's members."""
+    """Name the first fault by its path in the body, without the steps that pydantic adds."""
     fault = error.errors(include_input=False)[0]
     location = (*above, *fault["loc"])
     steps = [

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from epd.config import Config
 from epd.engine.sampling.grammar import Vocabulary
 from epd.errors import ConfigError, HandoverError, MissingItem, PlaceholderMismatch, RequestError
+from epd.frontend.answer import TextOptions
 from epd.frontend.defaults import Defaults
 from epd.frontend.grammars import grammar_of
-from epd.frontend.query import Chat, Query, Text, Tokens
+from epd.frontend.parsers.registry import Parsers
+from epd.frontend.query import Chat, Query, Text, Thinking, Tokens
 from epd.frontend.template import Template
 from epd.frontend.tokenizer import PromptTokenizer
 from epd.media.guard import Guard
@@ -29,6 +31,7 @@ class Plan:
     sampling: Sampling
     params: DisaggregatedParams  # the query's own, with hashes and positions filled in
     media: dict[str, Item]  # by mm_hash; handed-over items have none
+    text_options: TextOptions
 
 
 class Planner:
@@ -40,11 +43,17 @@ class Planner:
         self.tokenizer = family.checkpoint.tokenizer()
         self.vocabulary = Vocabulary(family.checkpoint, family.decoder.vocab_size)
         self.template = Template(family, config.chat_template)
+        self.parsers = Parsers.choose(
+            config, self.template.source, self.template.shows_tools, self.tokenizer
+        )
         self.items = Items(family, config, Guard(config))
         self.defaults = Defaults(family)
         self._family = family
         self._options = config.mm_processor_kwargs
-        self._prompt_tokenizer = PromptTokenizer(family, self.template)
+        self._prompt_tokenizer = PromptTokenizer(family, self.template, self.parsers)
+        added = self.tokenizer.get_added_tokens_decoder()
+        self._special = {i: token.content for i, token in added.items() if token.special}
+        self._eos_ids = family.checkpoint.eos_token_ids()
 
     async def plan(self, query: Query, context: int) -> Plan:
         grammar = query.grammar
@@ -53,12 +62,17 @@ class Planner:
         prompt, media = await self.prompt(query, context)
         if not prompt.token_ids:
             raise RequestError("The prompt is empty.", _param(query))
+        thought = self.parsers.thought
+        thought = thought.after(prompt.token_ids, self._special) if thought else None
+        if thought and grammar:
+            grammar = thought.before_grammar(grammar, self._eos_ids, _may_think(query))
         sampling = self.defaults.complete(query.sampling, grammar, prompt, context, _param(query))
         params = query.params or DisaggregatedParams()
         params = replace(params, multimodal_hashes=prompt.hashes)
         if self._family.decoder.uses_mrope and prompt.items:
             params = await asyncio.to_thread(_with_positions, params, prompt, query)
-        return Plan(prompt, sampling, params, media)
+        options = TextOptions(None if query.raw_output else thought, self._skipped_ids(query))
+        return Plan(prompt, sampling, params, media, options)
 
     async def prompt(self, query: Query, context: int) -> tuple[Prompt, dict[str, Item]]:
         written, param = query.prompt, _param(query)
@@ -89,6 +103,16 @@ class Planner:
             located = _locate([_unplaced(item) for item in items], places)
         return Prompt(tuple(ids), located, query.cache_salt), media
 
+    def _skipped_ids(self, query: Query) -> frozenset[int] | None:
+        if not query.tool_markers or not query.sampling.skip_special_tokens:
+            return None
+        return frozenset(i for i, text in self._special.items() if text not in query.tool_markers)
+
+
+def _may_think(query: Query) -> bool:
+    """A prompt of token ids may be a conversation that an earlier stage has rendered."""
+    return query.prompt.may_think if isinstance(query.prompt, Chat) else not query.raw_output
+
 
 def _param(query: Query) -> str:
     return "messages" if isinstance(query.prompt, Chat) else "prompt"
@@ -98,7 +122,9 @@ def _characters(prompt: Chat | Text | Tokens) -> int:
     if isinstance(prompt, Chat):
         parts = [part for message in prompt.messages for part in (" ", *message.content)]
         rest = [m.tool_calls for m in prompt.messages if m.tool_calls], prompt.tools or ""
-        return sum(len(part) for part in (*parts, str(rest)) if isinstance(part, str))
+        thoughts = [part.text for part in parts if isinstance(part, Thinking)]
+        thoughts += [message.reasoning or "" for message in prompt.messages]
+        return sum(len(part) for part in (*parts, *thoughts, str(rest)) if isinstance(part, str))
     return len(prompt.text if isinstance(prompt, Text) else prompt.ids)
 
 

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from epd.media.items import Source
 from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.media import MediaOptions
 from epd.protocol.sampling import SamplingParams
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """The chat template's variables for a `reasoning_effort`. Most templates have only a switch."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,12 +25,25 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Thinking:
+    """A content part that is a thought, as Mistral's chat templates take it."""
+
+    text: str
+    label: str  # how an error names the part
+
+
+Part = str | Source | Thinking
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str  # system, user, assistant or tool
-    content: tuple[str | Source, ...]
+    content: tuple[Part, ...]
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str | None = None
+    is_string: bool = False  # the client gave the content as a string, and not as a list of parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +58,16 @@ class Chat:
     def sources(self) -> list[Source]:
         return [part for m in self.messages for part in m.content if isinstance(part, Source)]
 
+    @property
+    def may_think(self) -> bool:
+        """Whether the model may begin its answer with a thought."""
+        switched_off = self.template_variables.get("enable_thinking") is False
+        return not switched_off and not self.continue_final_message
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """A prompt that its writer has laid out: with special tokens, and a slot for each source."""
+    """A raw prompt. The client has written its special tokens, and a slot for each source."""
 
     text: str
     sources: Sequence[Source] = ()
@@ -50,7 +76,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """With every placeholder in place. Sources stand in for items that `ec_items` lacks."""
+    """A prompt's ids, with every placeholder. `sources` supply items that `ec_items` lacks."""
 
     ids: Sequence[int]
     sources: Sequence[Source] = ()
@@ -63,5 +89,7 @@ class Query:
     media_options: MediaOptions = field(default_factory=MediaOptions)
     cache_salt: str = ""
     priority: int = 0  # lower goes first
-    grammar: str | None = None  # checked already, in place of `sampling.structured_outputs`
+    grammar: str | None = None  # already compiled, in place of `sampling.structured_outputs`
     params: DisaggregatedParams | None = None  # from a program that drives the stages itself
+    raw_output: bool = False  # the thought stays in the text
+    tool_markers: tuple[str, ...] = ()  # stay in the text for a tool parser, even if special

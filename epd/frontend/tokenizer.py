@@ -8,26 +8,30 @@ from typing import Any
 from tokenizers import AddedToken
 
 from epd.errors import ModelError, RequestError
+from epd.frontend.parsers.registry import Parsers
 from epd.frontend.query import Chat, Text
-from epd.frontend.template import TOOL_CALL_END, TOOL_CALL_START, Template
+from epd.frontend.template import Template
 from epd.media.items import Item
 from epd.models.family import Family
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# These frame a turn's parts as special tokens frame turns, but checkpoints do not mark them so.
-_TOOL_MARKERS = (TOOL_CALL_START, TOOL_CALL_END, "<tool_response>", "</tool_response>")
+# These tokens structure a conversation, although checkpoints do not mark them as special.
+_TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 class PromptTokenizer:
     """Only the template and the family can write special tokens. What users type stays text.
 
-    While the template runs, each character of users' text that could begin a special token is
-    swapped for a surrogate, which no valid text holds. The special tokens that remain are renamed
-    to secret aliases, the only ones that the tokenizer then knows. The prompt is still tokenised
-    whole, so ordinary text gives the ids that it gives anywhere.
+    Before the template runs, each character of users' text that could begin a special token is
+    swapped for a surrogate, which no valid text holds. The special tokens left in the rendered
+    prompt are then renamed to secret aliases, and the tokenizer matches only those aliases. The
+    prompt is still tokenised whole, so ordinary text gets the same ids as in transformers.
+
+    The one exception is the markers of a thought in an earlier answer. The model wrote those as
+    tokens, and chat templates look for them to drop old reasoning.
     """
 
-    def __init__(self, family: Family, template: Template) -> None:
+    def __init__(self, family: Family, template: Template, parsers: Parsers) -> None:
         checkpoint = family.checkpoint
         self._template = template
         self._tokenizer = tokenizer = checkpoint.tokenizer()
@@ -40,7 +44,8 @@ class PromptTokenizer:
         self.placeholder_ids = frozenset(vocabulary[token] for token in family.placeholders)
         self.longest_token = max(map(len, vocabulary))
 
-        markers = [marker for marker in _TOOL_MARKERS if marker in vocabulary]
+        own = parsers.tool_format.markers if parsers.tool_format else ()
+        markers = [m for m in (*_TOOL_MARKERS, *own, *parsers.thought_markers) if m in vocabulary]
         tokenizer.add_special_tokens([*family.placeholders, *markers])
         added = tokenizer.get_added_tokens_decoder()
         special = {i: t for i, t in added.items() if t.special}
@@ -62,6 +67,7 @@ class PromptTokenizer:
         starts = sorted({ord(content[0]) for content in (*self._aliases, *family.slots)})
         self._hide = {start: 0xD800 + index for index, start in enumerate(starts)}
         self._reveal = {hidden: start for start, hidden in self._hide.items()}
+        self._thought_markers = {m.translate(self._hide): m for m in parsers.thought_markers}
         self._placeholder = _any_of(family.placeholders)
 
     def encode(self, prompt: Chat | Text, items: Sequence[Item]) -> tuple[list[int], list[Item]]:
@@ -70,7 +76,7 @@ class PromptTokenizer:
             text, add_special = self._template.render(prompt, self._escape), True
         else:
             text, add_special = _valid(prompt.text), prompt.add_special_tokens
-            if not items:  # so a placeholder stands for nothing, and is text
+            if not items:  # without media, a placeholder is ordinary text
                 text = self._placeholder.sub(lambda match: self._escape(match[0]), text)
         placed: list[Item] = []
         if items:
@@ -78,7 +84,7 @@ class PromptTokenizer:
         # As transformers' processors do: the start token is added unless it is there.
         add_special = add_special and not (self._bos and text.startswith(self._bos))
         text = self._special.sub(lambda match: self._aliases[match[0]], text)
-        # The batch call is the one that lets other threads run meanwhile.
+        # Only the batch call releases the GIL.
         [encoding] = self._tokenizer.encode_batch_fast(
             [text.translate(self._reveal)], add_special_tokens=add_special
         )
@@ -102,9 +108,12 @@ class PromptTokenizer:
         texts = (item.plan.text for item in placed)
         return self._slot.sub(lambda _: next(texts), text), placed
 
-    def _escape(self, value: Any) -> Any:
+    def _escape(self, value: Any, is_answer: bool = False) -> Any:
         if isinstance(value, str):
-            return _valid(value).translate(self._hide)
+            text = _valid(value).translate(self._hide)
+            for hidden, marker in self._thought_markers.items() if is_answer else ():
+                text = text.replace(hidden, marker)
+            return text
         if isinstance(value, dict):
             return {self._escape(key): self._escape(each) for key, each in value.items()}
         return list(map(self._escape, value)) if isinstance(value, list | tuple) else value

@@ -65,7 +65,10 @@ class Router:
         """
         self._check(request)
         sampling, retry = request.query.sampling, RetryPolicy()
-        answers = [Answer(i, self.planner.tokenizer, sampling) for i in range(sampling.n)]
+        answers = [
+            Answer(i, self.planner.tokenizer, sampling, request.plan.text_options)
+            for i in range(sampling.n)
+        ]
         while going := [answer for answer in answers if not answer.finished]:
             job = self._job(request, going)
             with self._attempt(request, not job.pinned, retry.avoided) as attempt:

@@ -1,18 +1,16 @@
 """The answer of /v1/chat/completions."""
 
-import secrets
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from epd.errors import RequestError
 from epd.frontend.answer import Delta
+from epd.frontend.parsers.tool_calls import CallPiece, ToolCallParser, ToolFormat
 from epd.frontend.query import Query
-from epd.frontend.tool_calls import CallPiece, Reader
+from epd.frontend.tool_use import ToolUse
 from epd.protocol.sampling import Logprobs
 from epd.router.attempt import AcceptedRequest
 from epd.server.reply import Json, Reply, Service
 from epd.server.schemas import ChatRequest
-from epd.server.tool_use import ToolUse
 
 
 class ChatReply(Reply):
@@ -22,15 +20,17 @@ class ChatReply(Reply):
     def __init__(self, service: Service, body: ChatRequest, request_id: str) -> None:
         super().__init__(service, body, request_id)
         self._chat = body
-        self._tools = ToolUse(body, service.router.planner.template.has_tool_format)
-        self._readers: dict[int, Reader] = defaultdict(self._tools.reader)
+        parsers = service.router.planner.parsers
+        self._may_reason = parsers.thought is not None
+        self._tools = _tool_use(body, parsers.tool_format)
+        self._parsers: dict[int, ToolCallParser | None] = {}  # of the choices that have begun
 
     @property
     def has_form(self) -> bool:
-        return self._tools.constrains or super().has_form
+        return self._tools.constrains if self._tools else super().has_form
 
     def grammar(self) -> str | None:
-        if self._tools.constrains:
+        if self._tools:
             return self._tools.grammar(self.service.router.planner.vocabulary)
         return super().grammar()
 
@@ -40,23 +40,47 @@ class ChatReply(Reply):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         chat = body.chat(body.messages, with_tools=body.tool_choice != "none")
         logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        return [body.query(chat, logprobs, media_options=body.media_options())]
+        markers = self._tools.format.markers if self._tools else ()
+        return [
+            body.query(chat, logprobs, media_options=body.media_options(), tool_markers=markers)
+        ]
 
     def content(
         self, index: int, request: AcceptedRequest, deltas: Sequence[Delta], whole: bool
     ) -> Json:
-        message: Json = {} if index in self._readers else {"role": "assistant"}
-        reader, finish = self._readers[index], deltas[-1].finish_reason
-        pieces = list(reader.read("".join(delta.text for delta in deltas), last=bool(finish)))
-        text = "".join(piece for piece in pieces if isinstance(piece, str))
-        message["content"] = text or (None if reader.calls else "")
-        if calls := _calls((p for p in pieces if isinstance(p, CallPiece)), whole):
-            message["tool_calls"] = calls
+        message: Json = {}
+        if index not in self._parsers:
+            message["role"] = "assistant"
+            self._parsers[index] = self._tools.parser() if self._tools else None
+        parser, last = self._parsers[index], deltas[-1]
+        text = "".join(delta.text for delta in deltas)
+        if parser and self._tools:
+            pieces = parser.read(text, last=bool(last.finish_reason))
+            text = "" if self._tools.forced else "".join(p for p in pieces if isinstance(p, str))
+            call_pieces = (piece for piece in pieces if isinstance(piece, CallPiece))
+            if calls := _calls(call_pieces, self._tools.format.call_id, whole):
+                message["tool_calls"] = calls
+        called = parser.calls.opened if parser else 0
+        message["content"] = text or (None if called or last.reasoning is not None else "")
+        message |= self._reasoning(deltas, whole)
         content: Json = {"message": message | {"refusal": None}} if whole else {"delta": message}
-        if finish == "stop" and reader.calls and deltas[-1].stop_reason is None:  # or one is cut
+        ended_by_itself = last.finish_reason == "stop" and last.stop_reason is None
+        if parser and ended_by_itself and 0 < called == parser.calls.completed:
             content["finish_reason"] = "tool_calls"
         entries = [self._entry(d.token_id, d.logprobs) for d in deltas if d.logprobs]
         return content | {"logprobs": {"content": entries, "refusal": None} if entries else None}
+
+    def completion_details(self) -> Json:
+        details = {"completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens}}
+        return details if self._may_reason else {}
+
+    def _reasoning(self, deltas: Sequence[Delta], whole: bool) -> Json:
+        """vLLM has renamed the field, and clients read one name or the other."""
+        wanted = self._chat.include_reasoning is not False
+        text = "".join(delta.reasoning or "" for delta in deltas) if wanted else ""
+        if text or (whole and self._may_reason):
+            return dict.fromkeys(("reasoning", "reasoning_content"), text or None)
+        return {}
 
     def _entry(self, token: int, logprobs: Logprobs) -> Json:
         def describe(token: int, logprob: float) -> Json:
@@ -68,12 +92,24 @@ class ChatReply(Reply):
         }
 
 
-def _calls(pieces: Iterable[CallPiece], whole: bool) -> list[Json]:
+def _tool_use(body: ChatRequest, tool_format: ToolFormat | None) -> ToolUse | None:
+    """None if the answer is to call nothing."""
+    tools, choice = body.tools or [], body.tool_choice or "auto"
+    if len({tool.function.name for tool in tools}) < len(tools):
+        raise RequestError("tools names a function twice.", "tools")
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if form := body.form():
+        raise RequestError(f'{form[0]} needs a tool_choice of "none", or no tools.', form[0])
+    return ToolUse(tools, choice, body.parallel_tool_calls is not False, tool_format)
+
+
+def _calls(pieces: Iterable[CallPiece], new_id: Callable[[], str], whole: bool) -> list[Json]:
     calls: dict[int, Json] = {}
     for piece in pieces:
         call = calls.setdefault(piece.index, {"function": {"arguments": ""}})
         call["function"]["arguments"] += piece.arguments
         if piece.name is not None:
-            call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            call |= {"id": new_id(), "type": "function"}
             call["function"]["name"] = piece.name
     return [call if whole else {"index": index, **call} for index, call in calls.items()]

@@ -38,6 +38,7 @@ class Reply(ABC):
         self._body = body
         self._requests: list[AcceptedRequest] = []
         self._generated = 0
+        self.reasoning_tokens = 0
         self._head: Json = {
             "id": f"{self.prefix}-{request_id}",
             "created": int(time.time()),
@@ -67,6 +68,10 @@ class Reply(ABC):
     def about_prompt(self, request: AcceptedRequest) -> Json:
         wanted = self._body.return_token_ids
         return {"prompt_token_ids": request.plan.prompt.token_ids} if wanted else {}
+
+    def completion_details(self) -> Json:
+        """What `usage` has besides the counts that every answer gets."""
+        return {}
 
     def token_text(self, token: int) -> tuple[str, bytes]:
         data = self.service.router.planner.vocabulary.bytes_of(token)
@@ -125,6 +130,7 @@ class Reply(ABC):
         async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as deltas:
             async for numbered in deltas:
                 self._generated += 1
+                self.reasoning_tokens += numbered[1].reasoning is not None
                 yield numbered
 
     async def _measured(self, number: int) -> AsyncGenerator[tuple[int, Delta], None]:
@@ -155,6 +161,7 @@ class Reply(ABC):
             "completion_tokens": self._generated,
             "total_tokens": prompt + self._generated,
             "prompt_tokens_details": {"cached_tokens": cached},
+            **self.completion_details(),
         }
 
 

@@ -6,7 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, V
 
 from epd.errors import RequestError
 from epd.frontend.messages import MAX_MESSAGES, ChatMessage, conversation, request_error
-from epd.frontend.query import Chat, Query, Text, Tokens
+from epd.frontend.query import Chat, Query, ReasoningEffort, Text, Tokens, effort_variables
+from epd.frontend.tool_use import NamedTool, Tool
 from epd.protocol.media import MediaOptions
 from epd.protocol.sampling import MAX_CHOICES, SamplingParams
 
@@ -31,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
+    "reasoning_effort": ("none",),  # with a raw prompt
     "repetition_detection": (),
     "return_prompt_text": (False,),
     "return_tokens_as_token_ids": (False,),
@@ -149,29 +150,6 @@ class Generating(Body):
         )
 
 
-class Function(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    name: Annotated[str, Field(min_length=1, max_length=256)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(BaseModel):
-    type: Literal["function"]
-    function: Function
-
-
-class NamedFunction(BaseModel):
-    name: str
-
-
-class NamedTool(BaseModel):
-    type: Literal["function"]
-    function: NamedFunction
-
-
 class VideoIo(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -192,6 +170,7 @@ class Conversing(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: ReasoningEffort | None = None
     mm_processor_kwargs: MediaOptions | None = None
     media_io_kwargs: MediaIo | None = None
 
@@ -207,7 +186,7 @@ class Conversing(Body):
             [tool.model_dump(exclude_none=True) for tool in tools or ()],
             self.add_generation_prompt is not False,
             bool(self.continue_final_message),
-            self.chat_template_kwargs or {},
+            effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
         )
 
     def media_options(self) -> MediaOptions:
@@ -228,6 +207,7 @@ class ChatRequest(Generating, Conversing):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    include_reasoning: bool | None = None
     parallel_tool_calls: bool | None = None
 
 

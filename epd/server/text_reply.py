@@ -23,7 +23,7 @@ class TextReply(Reply):
         body = self._completion
         if body.echo and body.logprobs is not None:
             raise RequestError("echo with logprobs is not supported: prompts get none.", "echo")
-        return [body.query(prompt, body.logprobs) for prompt in body.prompts()]
+        return [body.query(prompt, body.logprobs, raw_output=True) for prompt in body.prompts()]
 
     def about_prompt(self, request: AcceptedRequest) -> Json:
         return {}  # each choice has its own prompt

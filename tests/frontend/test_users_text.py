@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from epd.config import Config
 from epd.errors import RequestError
+from epd.frontend.planner import Planner
 from epd.frontend.query import Chat, Message, Text, ToolCall
-from epd.frontend.template import Template
-from epd.frontend.tokenizer import PromptTokenizer
 from tests.support.pictures import ask, noise, turn
 
 FRAGMENTS = ["<image>", "<end_of_utterance>", "<|im_start|>", "<ima", "ge>", "<", "a", "\0", "猫"]
@@ -18,7 +18,7 @@ MARKUP = "<image><video><|image_pad|><|video_pad|><|im_end|><end_of_utterance></
 
 @cache
 def tokenizing(model, override=None):
-    return PromptTokenizer(model.family, Template(model.family, override))
+    return Planner(model.family, Config(chat_template=override))._prompt_tokenizer
 
 
 def rendered(model, chat, override=None):

@@ -15,7 +15,9 @@ from llguidance import LLMatcher
 
 from epd.engine.sampling.grammar import Vocabulary
 from epd.frontend.grammars import calls_grammar
-from epd.frontend.tool_calls import CallPiece, CallsReader
+from epd.frontend.parsers.hermes import Hermes
+from epd.frontend.parsers.schema import Schema
+from epd.frontend.parsers.tool_calls import CallPiece, ToolCallParser
 from tests.support.local import serve_locally
 from tests.support.pictures import ask, noise
 
@@ -191,7 +193,7 @@ def test_strict_holds_under_auto_whether_the_markers_are_tokens_or_text(models, 
         Vocabulary(family.checkpoint, family.decoder.vocab_size),
         family.checkpoint.tokenizer().encode,
     )
-    grammar = calls_grammar({"f": {"enum": [{"a": 1}]}}, several=True, marked_in=vocabulary)
+    grammar = calls_grammar(Hermes(), {"f": Schema.of({"enum": [{"a": 1}]})}, 16, False, vocabulary)
 
     def accepts(text):
         matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0)
@@ -228,7 +230,7 @@ def test_an_integer_ends_and_a_call_that_is_cut_is_not_reported_as_made(server, 
 )
 @given(cuts=st.lists(st.integers(0, 130), max_size=30))
 def test_marked_calls_are_read_alike_however_the_text_is_cut(said, text, calls, cuts):
-    reader, edges = CallsReader(marked=True, several=True), [0, *sorted(cuts), 999]
+    reader, edges = ToolCallParser(Hermes(), {}, several=True), [0, *sorted(cuts), 999]
     pieces = [p for a, b in pairwise(edges) for p in reader.read(said[a:b], last=b == 999)]
     own = [piece for piece in pieces if isinstance(piece, CallPiece)]
     assert "".join(piece for piece in pieces if isinstance(piece, str)) == text
