@@ -106,7 +106,10 @@ class Client:
         media: Json = {"type": kind, kind: {"url": url, **detail}}
         message = {"role": "user", "content": [media, {"type": "text", "text": question.prompt}]}
         sampling = {"max_tokens": question.max_tokens, "temperature": question.temperature}
-        return json.dumps({"messages": [message], **sampling}).encode()
+        effort = (
+            {"reasoning_effort": question.reasoning_effort} if question.reasoning_effort else {}
+        )
+        return json.dumps({"messages": [message], **sampling, **effort}).encode()
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

@@ -15,6 +15,7 @@ class Question:
     low_detail: bool
     max_tokens: int
     temperature: float
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

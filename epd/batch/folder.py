@@ -20,7 +20,8 @@ class Folder:
         self.left_out = 0  # files of other kinds and links to folders, that `entries` has passed
         self._root = root.absolute()
         self._question = question
-        self._terms = json.dumps(astuple(question)).encode()
+        # Unset fields are left out, so that output files from before they existed still resume.
+        self._terms = json.dumps([v for v in astuple(question) if v is not None]).encode()
 
     def entries(self) -> Iterator[Entry]:
         found = False

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from epd.batch.servers import Job
 
 _CAPTION_TOKENS = 256  # a small model that repeats itself would otherwise fill its context
-_FOLDER_FLAGS = ("prompt", "low_detail", "max_tokens", "temperature")
+_FOLDER_FLAGS = ("prompt", "low_detail", "max_tokens", "temperature", "reasoning_effort")
 
 
 def batch(
@@ -37,6 +37,7 @@ def batch(
     temperature: Annotated[
         float | None, Option(min=0, max=2, help="For a folder. [default: 0, which is greedy]")
     ] = None,
+    reasoning_effort: options.ReasoningEffort = None,
     max_concurrency: Annotated[
         int | None, Option(min=1, help="Requests in flight. [default: 128 a replica]")
     ] = None,
@@ -105,7 +106,8 @@ def _reader(source: Path, flags: dict[str, Any]) -> "Folder | Lines":
     if "prompt" not in flags:
         raise ConfigError('A folder needs a --prompt, such as "Describe this picture."')
     limit, temperature = flags.get("max_tokens", _CAPTION_TOKENS), flags.get("temperature", 0.0)
-    return Folder(source, Question(flags["prompt"], "low_detail" in flags, limit, temperature))
+    low_detail, effort = "low_detail" in flags, flags.get("reasoning_effort")
+    return Folder(source, Question(flags["prompt"], low_detail, limit, temperature, effort))
 
 
 def _runner(source: Path, flags: dict[str, Any]) -> "Callable[[Job], None]":

@@ -1,11 +1,20 @@
 """The flags that several commands share. One that is not given leaves the config file's value."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+class Effort(StrEnum):
+    NONE = "none"
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+
 
 Model = Annotated[
     str | None,
@@ -31,6 +40,10 @@ MmProcessorKwargs = Annotated[
 ChatTemplate = Annotated[str | None, Option(help="A Jinja file, in place of the checkpoint's.")]
 ReasoningParser = Annotated[
     str | None, Option(help="qwen3, gemma4, mistral, none... [default: from the chat template]")
+]
+ReasoningEffort = Annotated[
+    Effort | None,
+    Option(help="none switches a model's thinking off. [default: as its chat template has it]"),
 ]
 ToolCallParser = Annotated[
     str | None, Option(help="hermes, qwen3_xml, gemma4... [default: from the chat template]")

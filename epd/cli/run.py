@@ -1,5 +1,6 @@
 """`epd run`."""
 
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Annotated
@@ -20,6 +21,7 @@ def run(
     low_detail: options.LowDetail = False,
     max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    reasoning_effort: options.ReasoningEffort = None,
     topology: options.Topology = None,
     config_file: options.ConfigFile = None,
     address: options.Address = None,
@@ -33,7 +35,7 @@ def run(
     chat_template: options.ChatTemplate = None,
     reasoning_parser: options.ReasoningParser = None,
 ) -> None:
-    """Start the workers, print one answer, and stop.
+    """Start the workers, print one answer, and stop. A model's reasoning goes to standard error.
 
     \b
     Example: epd run --image photo.jpg --prompt "What is in this picture?"
@@ -45,7 +47,7 @@ def run(
     from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.config import Config
     from epd.config_file import load_config
-    from epd.frontend.query import Chat, Message, Query
+    from epd.frontend.query import Chat, Message, Query, effort_variables
     from epd.llm.inputs import source_of
     from epd.protocol.sampling import SamplingParams
 
@@ -55,7 +57,8 @@ def run(
     sources = [source_of("image", name, name[:200], low_detail) for name in image or ()]
     sources += [source_of("video", name, name[:200]) for name in video or ()]
     sampling = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    query = Query(Chat([Message("user", (*sources, prompt))]), sampling)
+    messages, variables = [Message("user", (*sources, prompt))], effort_variables(reasoning_effort)
+    query = Query(Chat(messages, template_variables=variables), sampling)
 
     spec = DeploymentSpec(config)
     asyncio.run(spec.planner.plan(query, spec.context))  # refused before Ray starts
@@ -71,9 +74,12 @@ def run(
 
 
 async def _print_answer(deltas: "AsyncGenerator[Delta, None]") -> None:
-    started = False
+    started = thinking = False
     async with aclosing(deltas):
         async for delta in deltas:
+            if delta.reasoning is not None or thinking:
+                thinking = delta.reasoning is not None
+                print(delta.reasoning if thinking else "\n", end="", file=sys.stderr, flush=True)
             print(text := delta.text if started else delta.text.lstrip(), end="", flush=True)
             started = started or bool(text)
     print()

@@ -61,7 +61,7 @@ class RefusalPart(BaseModel):
 
 class ThinkingPart(BaseModel):
     type: Literal["thinking"]
-    thinking: str
+    thinking: str = ""
 
     def piece(self, label: str) -> Thinking:
         return Thinking(self.thinking, label)

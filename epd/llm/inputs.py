@@ -21,7 +21,7 @@ from epd.protocol.prompt import Modality
 
 _URL = re.compile(r"\s*(data:|(https?|file)://)", re.IGNORECASE)
 _PROMPTS = ("prompt", "prompt_token_ids", "messages")
-_KEYS = (*_PROMPTS, "images", "videos", "mm_processor_kwargs")
+_KEYS = (*_PROMPTS, "images", "videos", "mm_processor_kwargs", "chat_template_kwargs")
 
 
 def is_batch(inputs: object) -> bool:
@@ -65,13 +65,18 @@ def _query_of_mapping(given: Mapping[Any, Any]) -> Query:
     except ValidationError as error:
         raise request_error(error, "mm_processor_kwargs") from None
     sources = [*_sources("image", given.get("images")), *_sources("video", given.get("videos"))]
+    variables = given.get("chat_template_kwargs") or {}
+    if not isinstance(variables, Mapping) or (variables and "messages" not in given):
+        raise RequestError("chat_template_kwargs is a dict, and goes with messages.")
     match given:
         case {"prompt": str(text)}:
             return Query(Text(text, sources), media_options=options)
         case {"prompt_token_ids": ids} if hasattr(ids, "__len__"):
             return Query(Tokens(ids, sources), media_options=options)
         case {"messages": [_, *_] as messages} if not sources:
-            return Query(_chat(messages), media_options=options)
+            return Query(
+                replace(_chat(messages), template_variables=variables), media_options=options
+            )
     raise RequestError(
         "prompt is a string, prompt_token_ids a list, and messages a list that holds its own media."
     )

@@ -15,6 +15,7 @@ class Choice:
     token_ids: list[int]
     finish_reason: FinishReason | None  # None if a later stage is to go on
     logprobs: list[Logprobs] | None = None
+    reasoning: str | None = None  # a thinking model's thought, which `text` leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,10 @@ class Result:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning
 
     @property
     def token_ids(self) -> list[int]:
@@ -49,6 +54,7 @@ def result_of(prompt_token_ids: Sequence[int], deltas: Sequence[Delta]) -> Resul
             [delta.token_id for delta in own],
             own[-1].finish_reason,
             [delta.logprobs for delta in own if delta.logprobs] or None,
+            "".join(delta.reasoning or "" for delta in own) or None,
         )
         for _, own in sorted(answers.items())
     ]

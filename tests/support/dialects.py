@@ -204,7 +204,7 @@ class Speaker:
 
         def prompted(logits, rows):
             for scores, row in zip(logits, rows, strict=True):
-                ahead = script[len(row.output) :] or [self.tokenizer.eos_token_id]
+                ahead = script[row.position :] or [self.tokenizer.eos_token_id]
                 scores[ahead[0]] += 1000
             return choose(logits, rows)
 
