@@ -9,7 +9,11 @@ from epd.models.qwen2.family import Qwen2
 from epd.models.qwen2_5_vl.family import Qwen25Vl
 from epd.models.qwen2_vl.family import Qwen2Vl
 from epd.models.qwen3.family import Qwen3
+from epd.models.qwen3_5.family import Qwen35, Qwen35Text
+from epd.models.qwen3_5_moe.family import Qwen35Moe, Qwen35MoeText
+from epd.models.qwen3_moe.family import Qwen3Moe
 from epd.models.qwen3_vl.family import Qwen3Vl
+from epd.models.qwen3_vl_moe.family import Qwen3VlMoe
 from epd.models.smolvlm.family import SmolVlm
 
 FAMILIES: dict[str, type[Family]] = {
@@ -18,10 +22,16 @@ FAMILIES: dict[str, type[Family]] = {
     "Qwen2VLForConditionalGeneration": Qwen2Vl,
     "Qwen2_5_VLForConditionalGeneration": Qwen25Vl,
     "Qwen3VLForConditionalGeneration": Qwen3Vl,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
+    "Qwen3_5ForConditionalGeneration": Qwen35,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
     "LlavaNextForConditionalGeneration": LlavaNext,
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3_5ForCausalLM": Qwen35Text,
+    "Qwen3_5MoeForCausalLM": Qwen35MoeText,
 }
 
 

@@ -24,6 +24,9 @@ _PROCESSORS = {
     "qwen2_vl": ("Qwen2VL", "Qwen2VL", "Qwen2VL"),
     "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL", "Qwen2VL"),
     "qwen3_vl": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "qwen3_vl_moe": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "qwen3_5": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
+    "qwen3_5_moe": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
     "llava_next": ("LlavaNext", "LlavaNext", None),
 }
 _LAYOUT_KEYS = (

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from epd.kernels.reference import Kernels
     from epd.layers.weights import Weights
 
+MROPE = Mrope((24, 20, 20), interleaved=True)
+
 _FRAMED = "<|vision_start|>{}<|vision_end|>"
 _TEXT_DEFAULTS = {
     "vocab_size": 151936,
@@ -72,7 +74,7 @@ class Qwen3Vl(Qwen2Vl):
 
     def _read_decoder(self) -> DecoderConfig:
         text = TextConfig(self.config, _TEXT_DEFAULTS)
-        attention = text.attention(Mrope((24, 20, 20), interleaved=True), qk_norm=text.norm)
+        attention = text.attention(MROPE, qk_norm=text.norm)
         return text.dense_decoder(attention, deepstack=len(self.vision["deepstack_visual_indexes"]))
 
     def _fit_frames(self, budget: Budget, size: Size, frames: int) -> Size:
