@@ -1,6 +1,6 @@
-"""Registered host memory for pixels on their way, lent out in slots of any size."""
+"""Registered host memory that is allocated in slots of any size, for pixels and for staging."""
 
-from bisect import insort
+from bisect import bisect_left
 
 import numpy as np
 
@@ -11,23 +11,32 @@ _ALIGNMENT = 64
 
 
 class BufferPool:
-    """The lowest gap that fits is taken, so pages that are never needed are never touched."""
+    """First fit: the lowest gap is used, so pages that are never needed are never touched."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.region = HostRegion(np.empty(nbytes, np.uint8))
-        self._taken: list[Extent] = []
+        self._gaps = [(0, nbytes)]  # start and end of each free run, in order
 
     def allocate(self, nbytes: int) -> Extent | None:
-        start = 0
-        for taken, length in self._taken:
-            if start + nbytes <= taken:
-                break
-            start = taken + length + -length % _ALIGNMENT
-        if start + nbytes > self.nbytes:
-            return None
-        insort(self._taken, slot := (start, nbytes))
-        return slot
+        for index, (start, end) in enumerate(self._gaps):
+            if start + nbytes <= end:
+                rest = self._end_of((start, nbytes))
+                self._gaps[index : index + 1] = [(rest, end)] if rest < end else []
+                return start, nbytes
+        return None
 
     def free(self, slot: Extent) -> None:
-        self._taken.remove(slot)
+        start, end = slot[0], self._end_of(slot)
+        index = bisect_left(self._gaps, (start, end))
+        if index < len(self._gaps) and self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, end))
+
+    def _end_of(self, slot: Extent) -> int:
+        """With the padding that aligns the next slot."""
+        start, length = slot[0], max(slot[1], 1)
+        return min(start + length + -length % _ALIGNMENT, self.nbytes)

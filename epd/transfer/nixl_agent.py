@@ -1,32 +1,35 @@
-"""READs between processes, through NIXL. Use an agent from one thread at a time."""
+"""READs between processes, through NIXL. Use a `NixlAgent` from one thread at a time."""
 
 import os
 import struct
 import sys
 import uuid
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from epd.errors import LeaseExpired, TransferFailed
 from epd.protocol.handles import Extent, Memory, NixlHandle
+from epd.transfer.copier import Copier
 from epd.transfer.extents import locate, pair
 from epd.transfer.leases import Lease, LeaseTable
+from epd.transfer.nixl_reader import NixlReader, Side
 from epd.transfer.region import MemoryDescriptor, Region
 
 _KEY_BYTES = 8
-_SCRATCH = struct.Struct("<QQ?B")  # address, length, whether on a GPU, and which; before NIXL's own
+# Precedes NIXL's own metadata: the scratch memory's address, length, whether on a GPU, and which.
+_SCRATCH = struct.Struct("<QQ?B")
 
-_Side = tuple[list[tuple[int, int, int]], str]  # address, length and device of each run; memory
+_Registered = dict[Memory, list[tuple[int, int, int, str]]]  # address, length, device, ""
 
 
 def _import_nixl() -> Any:
     """Beside a CPU build of torch, NIXL would import all of it to ask for its CUDA version.
 
-    That costs the gateway a second and 200 MB, so the question is made to fail.
+    That costs the gateway a second and 200 MB, so NIXL's import of `torch.version` is made to fail.
     """
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     modules: dict[str, Any] = sys.modules
@@ -40,32 +43,55 @@ def _import_nixl() -> Any:
     return nixl
 
 
+def _new_agent(name: str) -> Any:
+    nixl = _import_nixl()
+    # NIXL's progress thread would burn a core while idle. `notifications` makes progress instead.
+    config = nixl.nixl_agent_config(
+        enable_prog_thread=False, sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
+    )
+    return nixl.nixl_agent(name, config)
+
+
 class NixlAgent:
-    def __init__(self, worker: str, leases: LeaseTable) -> None:
+    """This process as its peers see it. Its own READs go through a replaceable `NixlReader`."""
+
+    def __init__(
+        self,
+        worker: str,
+        leases: LeaseTable,
+        copier: Copier,
+        timeout: float,
+        clock: Callable[[], float],
+    ) -> None:
         """Raises ImportError where NIXL is not installed."""
-        nixl = _import_nixl()
         self.name = f"{worker}-{uuid.uuid4().hex[:12]}"  # a restarted worker is another peer
-        # The progress thread would burn a core while idle. The owner calls `notifications` instead.
-        config = nixl.nixl_agent_config(
-            enable_prog_thread=False, sync_mode=nixl.nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT
-        )
-        self._agent = nixl.nixl_agent(self.name, config)
+        self.scratch = MemoryDescriptor(0, 0, 1)  # registered memory that peers may always read
+        self._agent = _new_agent(self.name)
         self._leases = leases
-        self._peers: dict[str, MemoryDescriptor] = {}  # with their scratch memory
-        self.scratch = MemoryDescriptor(
-            0, 0, 1
-        )  # registered memory that peers may read at any time
-        self._landing = np.zeros(len(leases.keys), np.int64)  # where peers' keys are read to
-        self._free_landings = list(range(len(self._landing)))
-        self._registered: dict[Memory, list[tuple[int, int, int, str]]] = {"DRAM": [], "VRAM": []}
-        for table in (leases.keys, self._landing):
+        self._copier = copier
+        self._timeout = timeout
+        self._clock = clock
+        self._retired: dict[NixlReader, float] = {}  # with the time at which each must go
+        self._peers: dict[str, tuple[MemoryDescriptor, bytes]] = {}  # scratch memory, metadata
+        self._departed: set[str] = set()
+        self._key_slots = np.zeros(len(leases.keys), np.int64)  # where peers' keys are read to
+        self._free_key_slots = list(range(len(self._key_slots)))
+        self._registered: _Registered = {"DRAM": [], "VRAM": []}
+        self._new_reader = partial(_new_reader, self.name, self._registered)
+        self._reader = NixlReader(self._new_reader, copier)
+        for table in (leases.keys, self._key_slots):
             self.register(MemoryDescriptor(table.ctypes.data, table.nbytes, 1))
 
+    @property
+    def read_about_to_end(self) -> bool:
+        return self._reader.about_to_end
+
     def register(self, descriptor: MemoryDescriptor) -> None:
-        """Do this before `metadata`: a peer can read only what that lists."""
+        """Call this before `metadata`: a peer can read only the memory that the metadata lists."""
         memory = (descriptor.address, descriptor.nbytes, descriptor.device_index, "")
         self._agent.register_memory([memory], descriptor.memory)
         self._registered[descriptor.memory].append(memory)
+        self._retire_reader()  # its agent may exist already, without this memory
 
     def metadata(self) -> bytes:
         agent, descriptor = self._agent, self.scratch
@@ -73,38 +99,55 @@ class NixlAgent:
         head = _SCRATCH.pack(descriptor.address, descriptor.nbytes, on_gpu, descriptor.device_index)
         if self._registered["VRAM"]:
             return head + bytes(agent.get_agent_metadata())
-        # A refused registration leaves an empty list in the whole, and then no peer can load it.
+        # A refused GPU registration leaves an empty list in the full metadata, which no peer loads.
         host = agent.get_reg_descs(self._registered["DRAM"], "DRAM")
         return head + bytes(agent.get_partial_agent_metadata(host, inc_conn_info=True))
 
     def connect(self, name: str, metadata: bytes) -> None:
-        if name == self.name or name in self._peers:
+        if name in self._peers or name in self._departed:
             return
         try:
             address, nbytes, on_gpu, index = _SCRATCH.unpack_from(metadata)
-            self._agent.add_remote_agent(metadata[_SCRATCH.size :])
-            self._agent.make_connection(name)
-        except Exception as error:  # NIXL's errors share no base of their own
+        except struct.error as error:
             raise TransferFailed(f"Could not connect to {name}: {error}") from error
-        self._peers[name] = MemoryDescriptor(
-            address, nbytes, 1, "VRAM" if on_gpu else "DRAM", index
-        )
+        scratch = MemoryDescriptor(address, nbytes, 1, "VRAM" if on_gpu else "DRAM", index)
+        self._peers[name] = scratch, metadata[_SCRATCH.size :]
+        self._reader.connect(name, self._peers[name][1])
+
+    def disconnect(self, name: str) -> None:
+        """The peer is dead, or about to be. Its READs fail soon, and later ones at once."""
+        self._departed.add(name)
+        self._peers.pop(name, None)
+        if name in self._reader.reading_from:
+            self._retire_reader()
+        else:
+            self._reader.disconnect(name)
+
+    def advance(self) -> bool:
+        """Start READs and check on them. Returns whether any ended."""
+        ended = self._reader.advance()
+        for reader, deadline in list(self._retired.items()):
+            # READs from live peers may end first, because cutting one can crash that peer's UCX.
+            if not (reader.reading_from <= self._departed or self._clock() > deadline):
+                ended |= reader.advance()
+            elif not reader.busy:
+                del self._retired[reader]
+                reader.destroy()
+                ended = True
+        return ended
+
+    def close(self) -> None:
+        self._copier.close()
 
     def scratch_of(self, peer: str) -> MemoryDescriptor | None:
-        descriptor = self._peers.get(peer)
-        return descriptor if descriptor and descriptor.nbytes else None
+        scratch, _ = self._peers.get(peer, (None, b""))
+        return scratch if scratch and scratch.nbytes else None
 
     def read_scratch(self, peer: str, target: MemoryDescriptor, nbytes: int) -> Iterator[None]:
         if (source := self.scratch_of(peer)) is None:
             raise TransferFailed(f"{peer} is no longer connected.")
-        sides = [([(p.address, nbytes, p.device_index)], p.memory) for p in (target, source)]
+        sides = [([(d.address, nbytes, d.device_index)], d.memory) for d in (target, source)]
         return self._read(peer, sides[0], sides[1])
-
-    def disconnect(self, name: str) -> None:
-        """No read from it may be in flight."""
-        self._peers.pop(name, None)
-        with suppress(Exception):  # NIXL may have forgotten it already
-            self._agent.remove_remote_agent(name)
 
     def handle(self, runs: Iterable[tuple[Region, list[Extent]]], lease: Lease) -> NixlHandle:
         pieces = tuple(region.piece(extents, self.name) for region, extents in runs)
@@ -135,43 +178,48 @@ class NixlAgent:
             yield from self._read(piece.agent, (local, descriptor.memory), (remote, piece.memory))
 
     def finish(self, handle: NixlHandle) -> Iterator[None]:
-        """After every read of the payload: check that it was good, and let the owner go on."""
+        """After every read of the payload: check that the lease still held, and end the lease."""
         # On one host a READ needs nothing from the owner, so it also succeeds on memory that was
-        # reused meanwhile. A key that is still there proves that it was not.
+        # reused meanwhile. A key that is still there proves that the memory was not reused.
         if (yield from self._read_key(handle)) != handle.key:
             raise LeaseExpired(
                 f"A handle of {handle.owner} had expired, or was used or released before."
             )
 
     def _read_key(self, handle: NixlHandle) -> Generator[None, None, int]:
-        while not self._free_landings:
+        while not self._free_key_slots:
             yield
-        slot = self._free_landings.pop()
-        self._landing[slot] = 0
-        local = [(self._landing.ctypes.data + slot * _KEY_BYTES, _KEY_BYTES, 0)]
+        slot = self._free_key_slots.pop()
+        self._key_slots[slot] = 0
+        local = [(self._key_slots.ctypes.data + slot * _KEY_BYTES, _KEY_BYTES, 0)]
         remote = [(handle.key_address, _KEY_BYTES, 0)]
         done = handle.key.to_bytes(_KEY_BYTES, "little")
         try:
             yield from self._read(handle.owner, (local, "DRAM"), (remote, "DRAM"), done)
-            return int(self._landing[slot])
+            return int(self._key_slots[slot])
         finally:
-            self._free_landings.append(slot)
+            self._free_key_slots.append(slot)
 
-    def _read(self, owner: str, local: _Side, remote: _Side, notify: bytes = b"") -> Iterator[None]:
-        agent, transfer = self._agent, None
+    def _read(self, peer: str, local: Side, remote: Side, notify: bytes = b"") -> Iterator[None]:
+        if peer in self._departed:
+            raise TransferFailed(f"A read from {peer} failed: it has left the cluster.")
+        if peer == self.name and peer not in self._peers:
+            self.connect(peer, self.metadata())
+        _, metadata = self._peers.get(peer, (None, None))
         try:
-            sides = [agent.get_xfer_descs(*side) for side in (local, remote)]
-            transfer = agent.initialize_xfer("READ", *sides, owner, notify)
-            state = agent.transfer(transfer)
-            while state == "PROC":
-                yield
-                state = agent.check_xfer_state(transfer)
-        except Exception as error:
-            self._peers.pop(owner, None)  # NIXL forgets one that failed; the next pull reconnects
-            raise TransferFailed(f"A read from {owner} failed: {error}") from error
-        finally:
-            if transfer is not None:
-                with suppress(Exception):
-                    transfer.release()
-        if state != "DONE":
-            raise TransferFailed(f"A read from {owner} failed.")
+            yield from self._reader.read(peer, metadata, local, remote, notify)
+        except TransferFailed:
+            self._peers.pop(peer, None)  # the next pull brings its metadata again
+            raise
+
+    def _retire_reader(self) -> None:
+        self._retired[self._reader] = self._clock() + self._timeout
+        self._reader = NixlReader(self._new_reader, self._copier)
+
+
+def _new_reader(name: str, registered: _Registered) -> Any:
+    agent = _new_agent(f"{name}-reader-{uuid.uuid4().hex[:6]}")
+    for memory, runs in registered.items():
+        if runs:
+            agent.register_memory(runs, memory)
+    return agent

@@ -10,16 +10,16 @@ from epd.transfer.transfers import Transfers
 class ProgressThread:
     def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="progress", daemon=True)
         self._thread.start()
 
     @contextmanager
     def transfers(self) -> Iterator[Transfers]:
-        with self._changed:
+        with self._lock:
             yield self._transfers
-            self._changed.notify()
+        self._transfers.wake()
 
     def close(self) -> None:
         with self.transfers() as transfers:
@@ -28,7 +28,9 @@ class ProgressThread:
         self._thread.join()
 
     def _run(self) -> None:
-        with self._changed:
-            while not self._closed:
+        while True:
+            with self._lock:
+                if self._closed:
+                    return
                 self._transfers.poll()
-                self._changed.wait(self._transfers.poll_seconds)
+            self._transfers.wait()

@@ -1,7 +1,7 @@
 """Shared-memory segments: files that are written once, read, and removed.
 
-The owner keeps a lock on each, which the kernel drops if it dies. So anyone may sweep away the
-segments that are not locked.
+The owner keeps a lock on each segment, and the kernel drops the lock if the owner dies. So any
+process may remove the segments that are not locked.
 """
 
 import fcntl
@@ -33,15 +33,17 @@ def default_folder() -> Path:
 
 
 class Segment:
-    def __init__(self, path: Path, nbytes: int) -> None:
+    def __init__(self, path: Path, nbytes: int, domain: str) -> None:
         """Raises OSError if there is no room."""
         self.path = path
+        self.domain = domain
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
             _reserve(self._descriptor, nbytes)
             mapping = mmap.mmap(self._descriptor, nbytes, mmap.MAP_SHARED | _POPULATE)
         except OSError:
+            self.unlink()
             self.close()
             raise
         self.data: Bytes = np.frombuffer(mapping, np.uint8)
@@ -50,8 +52,11 @@ class Segment:
     def was_read(self) -> bool:
         return os.fstat(self._descriptor).st_nlink == 0
 
-    def close(self) -> None:
+    def unlink(self) -> None:
         self.path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self.data = np.empty(0, np.uint8)  # drops the mapping
         os.close(self._descriptor)
 
 
@@ -64,7 +69,7 @@ class SharedMemory:
         self.domain = f"{host}:{mount.st_dev}:{mount.st_ino}:{os.getuid()}"
 
     def create(self, nbytes: int) -> Segment:
-        return Segment(self._folder / f"epd-{secrets.token_hex(16)}", nbytes)
+        return Segment(self._folder / f"epd-{secrets.token_hex(16)}", nbytes, self.domain)
 
     def read(self, handle: ShmHandle) -> Bytes:
         """A view of the payload, which stays valid if the segment is removed meanwhile."""
@@ -81,7 +86,7 @@ class SharedMemory:
         return np.frombuffer(mapping, np.uint8, handle.nbytes, handle.offset)
 
     def finish(self, handle: ShmHandle) -> None:
-        """For the last reader. Its owner sees that it is gone, and ends the lease."""
+        """The last reader removes the segment. The owner sees that, and ends the lease."""
         with suppress(OSError):
             self._path(handle).unlink()
 
@@ -100,7 +105,7 @@ class SharedMemory:
 
 
 def _reserve(descriptor: int, nbytes: int) -> None:
-    """A mapped page that a full file system cannot supply would be a SIGBUS."""
+    """Allocate the pages now: touching a page that a full file system lacks raises SIGBUS."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, nbytes)
         return
@@ -112,7 +117,7 @@ def _reserve(descriptor: int, nbytes: int) -> None:
 def _remove_if_orphaned(path: Path) -> None:
     with _opened(path) as descriptor:
         status = os.fstat(descriptor)
-        # An empty one may be about to be locked.
+        # An empty segment may be new, and about to be locked by its owner.
         if status.st_size or time.time() - status.st_mtime > _CREATION_SECONDS:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.unlink()

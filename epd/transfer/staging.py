@@ -1,9 +1,11 @@
 """Host memory that NIXL reads from and into, for GPU memory that it could not register."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from epd.protocol.handles import Extent, NixlHandle
 from epd.transfer.buffer_pool import BufferPool
+from epd.transfer.copier import Copier
 from epd.transfer.extents import pair, windows
 from epd.transfer.nixl_agent import NixlAgent
 from epd.transfer.region import LocalRegion
@@ -14,12 +16,13 @@ _WINDOWS = 8
 
 
 class Staging:
-    """Exports that wait for their consumers cannot keep a pull from its window."""
+    """Exports and pulls have a pool each, so exports that wait for a consumer block no pull."""
 
-    def __init__(self, agent: NixlAgent) -> None:
+    def __init__(self, agent: NixlAgent, copier: Copier) -> None:
         self.outbox = BufferPool(_OUTBOX_BYTES)
         self._inbox = BufferPool(_WINDOWS * _WINDOW_BYTES)
         self._agent = agent
+        self._copier = copier
         for pool in (self.outbox, self._inbox):
             agent.register(pool.region.descriptor)
 
@@ -35,6 +38,7 @@ class Staging:
                 sources = [(start, length) for start, _, _, length in copies]
                 landed = [(slot[0] + at, length) for _, at, _, length in copies]
                 yield from self._agent.read(handle, sources, host.descriptor, landed)
-                region.copy_in(host.data, landed, [(to, length) for _, _, to, length in copies])
+                final = [(to, length) for _, _, to, length in copies]
+                yield from self._copier.run(partial(region.copy_in, host.data, landed, final))
         finally:
             self._inbox.free(slot)

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +16,7 @@ import numpy as np
 from epd.errors import ConfigError, TransferFailed
 from epd.protocol.handles import Transport, Transports
 from epd.transfer.bandwidth import BandwidthProbe
+from epd.transfer.copier import Copier
 from epd.transfer.exports import Exports
 from epd.transfer.leases import LeaseTable
 from epd.transfer.nixl_agent import NixlAgent
@@ -23,15 +27,17 @@ from epd.transfer.staging import Staging
 
 logger = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 1.0  # a new link needs both ends to make progress for a while
+_CONNECT_SECONDS = 1.0  # a new connection needs both ends to poll for a while
 _POLL_SECONDS = 0.001
+_EAGER_POLL_SECONDS = 0.0002
 # A peer's READ ends only if this side makes progress, even a READ whose lease has just ended.
 _IDLE_POLL_SECONDS = 0.1
 _SWEEP_SECONDS = 10.0
+_COPY_THREADS = 4
 
 
 class Transfers:
-    """Not thread-safe. Call `poll` every `poll_seconds`."""
+    """Call `poll` and `wait` in turn. Only `wait` and `wake` may be called without a lock."""
 
     def __init__(
         self,
@@ -47,29 +53,36 @@ class Transfers:
         UCX calls CUDA on whichever thread drives it, and a new thread has no CUDA context.
         """
         self.leases = LeaseTable()
-        self._agent = agent = _open_nixl(name, self.leases, transport, enter_gpu is not None)
         self._enter_gpu = enter_gpu or (lambda: None)
+        self._woken = threading.Event()
+        copier_of = partial(Copier, enter_gpu=self._enter_gpu, wake=self._woken.set)
+        new_agent = partial(NixlAgent, name, self.leases, copier_of(1), timeout, clock)
+        self._agent = agent = _open_nixl(name, new_agent, transport, enter_gpu is not None)
         self._shm = None if transport == "inline" else SharedMemory(shm_folder or default_folder())
         self._clock = clock
-        self._departed: set[str] = set()
+        self.copier = copier = copier_of(_COPY_THREADS)
+        self._sweep: Future[None] | None = None
         self.probe: BandwidthProbe | None = None
         self._connecting_until = self._next_sweep = 0.0
-        self.exports = Exports(self.leases, agent, self._shm, forced=transport != "auto")
-        self.pulls = Pulls(agent, self._shm, timeout, clock)
+        self.exports = Exports(self.leases, agent, self._shm, copier, forced=transport != "auto")
+        self.pulls = Pulls(agent, self._shm, copier, timeout, clock)
         self.transports = Transports(agent is not None, self._shm.domain if self._shm else None)
         self.name = agent.name if agent else name
         self.agents: dict[str, bytes] = {}  # what a consumer needs to reach this replica
 
     @property
     def active(self) -> bool:
-        return bool(self.pulls.open or len(self.leases)) or self._clock() < self._connecting_until
+        busy = self.pulls.open or self.exports.copying or len(self.leases)
+        return bool(busy) or self._clock() < self._connecting_until
 
     @property
     def poll_seconds(self) -> float:
+        if self._agent and self._agent.read_about_to_end:
+            return _EAGER_POLL_SECONDS
         return _POLL_SECONDS if self.active else _IDLE_POLL_SECONDS
 
     def register(self, region: LocalRegion) -> None:
-        """GPU memory that NIXL refuses is staged."""
+        """Let NIXL use the region. GPU memory that NIXL refuses is staged through the host."""
         if not self._agent:
             return
         try:
@@ -88,9 +101,9 @@ class Transfers:
         self._publish(self._agent)
 
     def stage(self) -> None:
-        """Get ready for staged regions. Rank 0 exports those of the other ranks too."""
+        """Set up staging. Rank 0 needs it if any rank's pool is staged: it exports them all."""
         if self._agent and not self.pulls.staging:
-            self.pulls.staging = Staging(self._agent)
+            self.pulls.staging = Staging(self._agent, self.copier)
             self.exports.outbox = self.pulls.staging.outbox
             self._publish(self._agent)
 
@@ -105,37 +118,53 @@ class Transfers:
             self._publish(self._agent)
 
     def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
-        """Connect ahead of the first pull, which would otherwise pay for it and name a failure.
+        """Connect to the `joined` agents now, so that the first pull does not pay for it.
 
-        Links to those that have left are dropped as soon as no pull could be using them.
+        Pulls from the `departed` fail, and settle once nothing can write their targets any more.
         """
-        self._departed.update(departed)
-        if self._agent and joined:
-            self._enter_gpu()
+        if not self._agent:
+            return
+        self._enter_gpu()
+        for name in departed:
+            self._agent.disconnect(name)
+        if joined:
             self._connecting_until = self._clock() + _CONNECT_SECONDS
             for name, metadata in joined.items():
-                with suppress(TransferFailed):
+                with suppress(TransferFailed):  # a pull tries again, and reports the failure
                     self._agent.connect(name, metadata)
             if self.probe:
                 self.pulls.detach([self.probe.measure(list(joined))])
 
     def release(self, holder: str) -> None:
-        self.leases.end_all(holder)
+        self.exports.release(holder)
 
     def poll(self) -> bool:
-        """Make progress. Returns whether a lease ended, or a pull ended or failed."""
+        """Make progress. Returns whether a lease or a copy ended, or a pull ended or failed."""
         self._enter_gpu()
-        if self._shm and self._clock() >= self._next_sweep:
+        sweeping = self._sweep and not self._sweep.done()
+        if self._shm and not sweeping and self._clock() >= self._next_sweep:
             self._next_sweep = self._clock() + _SWEEP_SECONDS
-            self._shm.sweep()
-        while self._agent and self._departed and not self.pulls.open:
-            self._agent.disconnect(self._departed.pop())
-        for key in (keys := self.exports.pulled()):
-            self.leases.end(key)
-        return self.pulls.advance() or bool(keys)
+            self._sweep = self.copier.submit(self._shm.sweep)
+        changed = self.exports.advance() | self.pulls.advance()
+        for _ in ("payload", "lease key"):  # a small pull within a host ends in one poll
+            if not (self._agent and self._agent.advance()):
+                break
+            changed |= self.pulls.advance()
+        return changed
+
+    def wait(self) -> None:
+        """Sleep until the next poll is due, a background copy ends, or `wake` is called."""
+        self._woken.wait(self.poll_seconds)
+        self._woken.clear()
+
+    def wake(self) -> None:
+        self._woken.set()
 
     def close(self) -> None:
-        self.leases.end_all()
+        self.copier.close()
+        if self._agent:
+            self._agent.close()
+        self.exports.close()
         if self._shm:
             self._shm.sweep()
 
@@ -143,13 +172,15 @@ class Transfers:
         self.agents = self.agents | {self.name: agent.metadata()}
 
 
-def _open_nixl(name: str, leases: LeaseTable, transport: str, on_gpu: bool) -> NixlAgent | None:
+def _open_nixl(
+    name: str, new_agent: Callable[[], NixlAgent], transport: str, on_gpu: bool
+) -> NixlAgent | None:
     if transport not in ("auto", "nixl"):
         return None
     if on_gpu:  # without NVLink UCX would read by TCP, even between two processes on one GPU
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
     try:
-        return NixlAgent(name, leases)
+        return new_agent()
     except Exception as error:  # not installed, or without a backend that works here
         if transport == "nixl":
             raise ConfigError(f"transport is nixl, but NIXL cannot be used ({error}).") from error

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from epd.engine.runner import Runner
 from epd.errors import WorkerLost
 from epd.layers.ranks import Topic
 from epd.transfer.extents import total
-from epd.transfer.peer import CopyCommand, PullCommand, PullResult
+from epd.transfer.peer import CopyCommand, PullCommand, PullResult, Sender
 from epd.transfer.progress import ProgressThread
 from epd.transfer.pulls import Pull, Read
 from epd.transfer.region import LocalRegion
@@ -25,10 +25,12 @@ class Follower:
         self._ranks = runner.decoder.ranks
         self._region = region
         self.probe = transfers.probe
+        self._copier = transfers.copier
+        self._reports = Sender(self._ranks, 0, Topic.REPORT)
         self._progress = ProgressThread(transfers)
         self._threads = [
             threading.Thread(target=self._run, args=[loop], daemon=True)
-            for loop in (runner.follow, self._take_orders)
+            for loop in (runner.follow, self._take_commands)
         ]
         for thread in self._threads:
             thread.start()
@@ -43,34 +45,31 @@ class Follower:
             thread.join()
         self._progress.close()
 
-    def _run(self, loop: Callable[[], None]) -> None:
+    def _run(self, job: Callable[[], None]) -> None:
         try:
-            loop()
+            job()
         except WorkerLost:
             pass
         except Exception as error:
             logger.exception("Rank %d cannot go on.", self._ranks.rank)
-            self._report(WorkerLost(f"its rank {self._ranks.rank} failed: {error!r}"))
+            self._reports.send(WorkerLost(f"its rank {self._ranks.rank} failed: {error!r}"))
 
-    def _take_orders(self) -> None:
-        while order := self._ranks.receive(0, Topic.ORDER):
-            if isinstance(order, CopyCommand):
-                self._region.copy_out(
-                    order.extents, data := np.empty(total(order.extents), np.uint8)
-                )
-                self._report(data)
+    def _take_commands(self) -> None:
+        while command := self._ranks.receive(0, Topic.ORDER):
+            if isinstance(command, CopyCommand):
+                self._copier.submit(partial(self._run, partial(self._copy, command)))
             else:
-                self._pull(order)
-        self._report(None)
+                self._pull(command)
+        self._reports.close()
 
-    def _pull(self, order: PullCommand) -> None:
+    def _copy(self, command: CopyCommand) -> None:
+        self._region.copy_out(command.extents, data := np.empty(total(command.extents), np.uint8))
+        self._reports.send(data)
+
+    def _pull(self, command: PullCommand) -> None:
         def on_settled(pull: Pull) -> None:
-            self._report(PullResult(order.number, pull.error))
+            self._reports.send(PullResult(command.number, pull.error))
 
-        read = Read(order.handle, self._region, order.targets, order.wanted)
+        read = Read(command.handle, self._region, command.targets, command.wanted)
         with self._progress.transfers() as transfers:
-            transfers.pulls.pull([read], order.agents, on_settled, finish=False)
-
-    def _report(self, report: object) -> None:
-        with suppress(WorkerLost):
-            self._ranks.send(0, Topic.REPORT, report)
+            transfers.pulls.pull([read], command.agents, on_settled, finish=False)

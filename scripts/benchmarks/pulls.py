@@ -24,11 +24,13 @@ def _side(transport, value):
 def _produce(transport, pipe):
     transfers, region = _side(transport, 1)
     progress, payload = ProgressThread(transfers), Payload([(region, [(0, NBYTES)])], lambda: None)
+
+    def send(handles):
+        pipe.send((*handles, transfers.agents))
+
     while pipe.recv():
         with progress.transfers():
-            pipe.send(
-                (*transfers.exports.export([payload], "", transfers.transports), transfers.agents)
-            )
+            transfers.exports.start([payload], "", transfers.transports, send)
     progress.close()
 
 
@@ -45,7 +47,7 @@ def pull_times(transport, rounds):
         start = time.perf_counter()
         pull = transfers.pulls.pull([Read(handle, region, [(0, NBYTES)])], agents, lambda _: None)
         while not transfers.poll():
-            time.sleep(transfers.poll_seconds)
+            transfers.wait()
         pulled = time.perf_counter() - start
         if not pull.succeeded or (region.data != 1).any():
             raise RuntimeError(f"the pull failed: {pull.error}")

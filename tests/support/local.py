@@ -194,6 +194,9 @@ class LocalLauncher:
 
     def stop(self, worker):
         self._running.remove(worker)
+        for survivor in self._running:
+            for rank in (survivor.worker, *survivor.followers):
+                rank.link({}, list(worker.pipeline.transfers.agents))
         self._stopping.append(thread := threading.Thread(target=worker.stop))
         thread.start()
 

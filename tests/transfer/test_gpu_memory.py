@@ -37,7 +37,9 @@ class Side:
     def export(self, *block_lists):
         runs = [[(self.region, self.region.extents(blocks))] for blocks in block_lists]
         payloads = [Payload(each, lambda: None) for each in runs]
-        return self.transfers.exports.export(payloads, "r", self.transfers.transports)
+        handles = []
+        self.transfers.exports.start(payloads, "r", self.transfers.transports, handles.extend)
+        return wait_until(lambda: handles or (self.transfers.poll() and handles), pause=0.001)
 
     def pull(self, owner, handles, *block_lists):
         pairs = zip(handles, block_lists, strict=True)

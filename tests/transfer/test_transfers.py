@@ -13,45 +13,19 @@ from hypothesis import strategies as st
 from epd.errors import ConfigError, HandoverError, LeaseExpired, TransferFailed
 from epd.protocol.handles import Transports
 from epd.transfer.buffer_pool import BufferPool
-from epd.transfer.exports import Payload
 from epd.transfer.extents import locate, pair
-from epd.transfer.pulls import Read
-from epd.transfer.region import HostRegion
-from epd.transfer.transfers import Transfers
 from tests.support.endpoint import wait_until
+from tests.transfer.sides import BLOCK, Side
 
-BLOCK = 20_000
 TRANSPORTS = ["nixl", "shm", "inline"]
 
 
-class Side:
-    def __init__(self, folder, transport="nixl"):
-        self.now = 0.0
-        self.transfers = Transfers("side", transport, 5, lambda: self.now, folder)
-        self.blocks = np.random.default_rng().integers(0, 256, (8, BLOCK), np.uint8)
-        self.region = HostRegion(self.blocks.reshape(-1), BLOCK)
-        self.transfers.register(self.region)
-        self.log = []
-
-    def export(self, *block_lists, transports=None):
-        payloads = [
-            Payload([(self.region, self.region.extents(blocks))], lambda: self.log.append("ended"))
-            for blocks in block_lists
-        ]
-        return self.transfers.exports.export(payloads, "r", transports or self.transfers.transports)
-
-    def pull(self, owner, handle, blocks, wanted=None):
-        read = Read(handle, self.region, self.region.extents(blocks), wanted)
-        agents = owner.transfers.agents
-        return self.transfers.pulls.pull([read], agents, lambda _: self.log.append("settled"))
-
-
-def pump_until(condition, *sides):
+def poll_until(condition, *sides):
     wait_until(lambda: [side.transfers.poll() for side in sides] and condition())
 
 
 def settled(pull, *sides):
-    pump_until(lambda: not pull.in_flight, *sides)
+    poll_until(lambda: not pull.in_flight, *sides)
     return pull
 
 
@@ -62,7 +36,7 @@ def test_a_pull_lands_the_blocks_and_ends_the_lease(tmp_path, transport):
     expected[[7, 0, 1]] = owner.blocks[[2, 3, 6]]
 
     pull = consumer.pull(owner, *owner.export([5, 2, 3, 6]), [7, 0, 1], [(BLOCK, 3 * BLOCK)])
-    pump_until(lambda: pull.succeeded and not len(owner.transfers.leases), owner, consumer)
+    poll_until(lambda: pull.succeeded and not len(owner.transfers.leases), owner, consumer)
 
     assert np.array_equal(consumer.blocks, expected)
     assert consumer.transfers.pulls.bytes == {transport: 3 * BLOCK}
@@ -169,11 +143,11 @@ def test_what_a_killed_process_left_is_swept_and_the_livings_is_not(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program, tmp_path], **pipes) as process:
         process.stdout.readline()
-        sweeper.transfers.poll()
+        sweeper.sweep()
         assert len(list(tmp_path.iterdir())) == 2
         os.kill(process.pid, signal.SIGKILL)
     sweeper.now = 60
-    sweeper.transfers.poll()
+    sweeper.sweep()
     assert [path.name for path in tmp_path.iterdir()] == [own.segment]
 
 
@@ -193,7 +167,7 @@ def test_a_declined_handle_ends_its_lease(tmp_path, transport, own):
     owner = Side(tmp_path, transport)
     other = owner if own else Side(tmp_path, transport)
     other.transfers.pulls.decline(owner.export([0], [1]), owner.transfers.agents)
-    pump_until(lambda: not len(owner.transfers.leases), owner, other)
+    poll_until(lambda: not len(owner.transfers.leases), owner, other)
     assert owner.log == ["ended"] * 2
 
 
@@ -206,7 +180,7 @@ def test_the_target_of_a_pull_that_timed_out_is_kept_until_its_read_ends(tmp_pat
     assert consumer.transfers.poll()
     assert isinstance(pull.error, TransferFailed)
     assert consumer.log == []
-    pump_until(lambda: consumer.log, owner, consumer)
+    poll_until(lambda: consumer.log, owner, consumer)
     assert not pull.succeeded
 
 
