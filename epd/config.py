@@ -45,7 +45,7 @@ def _size(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """One string stands for a list: of one, of what its commas part, or in JSON."""
+    """A string may stand for a list: one item, items separated by commas, or a JSON array."""
     items = [value] if isinstance(value, str) else value
     if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
         lists = [
@@ -116,7 +116,7 @@ class ItemLimits(_Section):
 
 
 class Config(_Section):
-    """docs/configuration.md explains each key. None stands for a default that depends on more."""
+    """docs/configuration.md explains each key. None is a default that is worked out later."""
 
     model: str = DEFAULT_MODEL
     served_model_name: str | None = None
@@ -215,7 +215,7 @@ class Config(_Section):
         return parse_topology(self.topology)
 
     def role(self, role: Role) -> RoleConfig:
-        """One that scaling brings in, and that `roles` leaves out, follows its stages' roles."""
+        """A role that is in neither `topology` nor `roles` inherits from its stages' roles."""
         olds = [old for stage in role for old in self.replicas if stage in old]
         if role in self.roles or role in self.replicas or len(olds) < len(role):
             return self.roles.get(role, RoleConfig())
@@ -233,7 +233,7 @@ class Config(_Section):
         return self.max_num_batched_tokens or (512 if on_cpu else 4096)
 
     def ranks(self, role: Role) -> int:
-        """Of each replica."""
+        """The tensor-parallel size of each replica of the role."""
         return self.role(role).tensor_parallel_size or (
             1 if role == "E" else self.tensor_parallel_size
         )

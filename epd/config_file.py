@@ -16,7 +16,7 @@ from epd.protocol.media import Edges, MediaOptions
 
 _Key = tuple[str, ...]
 
-_TEXT_KEYS = ("api_key", "model", "served_model_name")  # 1.10 is not the number 1.1 in these
+_TEXT_KEYS = ("api_key", "model", "served_model_name")  # in these, 1.10 stays the text 1.10
 # Indentation and the space after a key, where YAML takes neither a tab nor a no-break space.
 _LAYOUT = re.compile(r"^[ \t\xa0]*([\w-]+:[ \t\xa0]*)?|[ \t\xa0]+(?=\r?$)", re.MULTILINE)
 _SECTIONS: dict[str, type[BaseModel]] = {

@@ -16,7 +16,7 @@ from epd.batch.entries import FileRequest, Json, JsonRequest, Outcome
 from epd.batch.lines import CHAT_ROUTE
 from epd.errors import Unavailable
 
-_TRIES = 3  # at a healthy server; then it is the entry that cannot be served
+_TRIES = 3  # if a healthy server fails an entry so often, the entry is at fault
 _LARGEST_UPLOAD = 1 << 30
 _AWAY = (502, 503, 504)
 _FILE_LABEL = re.compile(r"^messages\[0\]\.content\[0\]: ")
@@ -54,7 +54,7 @@ class Client:
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[httpx.AsyncClient]:
-        """One client a request: a shared pool looks through all its connections for each."""
+        """One client per request, since a shared httpx pool scans its connections every time."""
         http = self._idle.pop() if self._idle else self._connect()
         try:
             yield http
@@ -66,7 +66,7 @@ class Client:
         async with self._connection() as http:
             while True:
                 try:
-                    # As a stream, since httpx keeps a request until the cycle collector runs.
+                    # The body is streamed, or httpx would keep it until the garbage collector runs.
                     response = await http.post(
                         request.route,
                         content=_once(request.body),

@@ -33,7 +33,7 @@ class JsonRequest:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    status: int | None = None  # these three are the server's, if it answered
+    status: int | None = None  # this and the next two come from the server, if it answered
     request_id: str | None = None
     body: Any = None
     error: str | None = None
@@ -46,6 +46,6 @@ class Entry:
     name: str  # the same in every run, wherever the entry then stands in the input
     custom_id: str | int | None
     work: FileRequest | JsonRequest | Outcome  # an outcome if it cannot even be sent
-    terms: bytes = field(default=b"", repr=False)  # a row made on other terms is not its answer
+    terms: bytes = field(default=b"", repr=False)  # its prompt and settings, which a row must match
     nbytes: int = 0
-    place: str = ""  # how an error names it
+    place: str = ""  # how an error names the entry, such as "line 3"

@@ -17,7 +17,7 @@ _MODALITIES = dict.fromkeys(_IMAGES.split(), "image") | dict.fromkeys(_CLIPS.spl
 
 class Folder:
     def __init__(self, root: Path, question: Question) -> None:
-        self.left_out = 0  # files of other kinds and links to folders, that `entries` has passed
+        self.left_out = 0  # files of other kinds and links to folders, so far
         self._root = root.absolute()
         self._question = question
         # Unset fields are left out, so that output files from before they existed still resume.
@@ -42,12 +42,12 @@ class Folder:
             raise ConfigError(f"{self._root} has no file that ends in {_IMAGES} {_CLIPS}")
 
     def tally(self) -> Iterator[object]:
-        """Something for each entry, at less cost."""
+        """One item per entry, for counting. It is cheaper than `entries`."""
         return (path for path, error in _walk(self._root) if error or _modality(path))
 
 
 def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
-    """Files, and folders with why they cannot be read. os.walk would hold a folder's every name."""
+    """Each file, and each unreadable folder with its error. os.walk would hold all the names."""
     try:
         with os.scandir(folder) as children:
             for child in children:
@@ -66,6 +66,6 @@ def _modality(path: Path) -> str | None:
 
 
 def _size(path: Path) -> int:
-    with suppress(OSError):  # whoever reads it reports that
+    with suppress(OSError):  # the error is reported when the file is read
         return path.stat().st_size
     return 0

@@ -24,7 +24,7 @@ class Lines:
         self._path = path
 
     def entries(self) -> Iterator[Entry]:
-        """A file that starts with nothing but faults is of another kind, and is refused whole."""
+        """If none of the first lines has a custom_id, this is no batch file, and is refused."""
         entries = (_entry(number, line) for number, line in self._lines())
         first: list[Entry] = []
         for entry in islice(entries, _LINES_TO_RECOGNISE):
@@ -37,7 +37,7 @@ class Lines:
         raise ConfigError(f"{self._path} is not a batch file: {cause} Each line is like {_EXAMPLE}")
 
     def tally(self) -> Iterator[object] | None:
-        """Something for each entry, at less cost. A pipe can be read only once."""
+        """One item per entry, for counting. None for a pipe, which can be read only once."""
         return self._lines() if self._path.is_file() else None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -61,7 +61,7 @@ def _entry(number: int, line: str) -> Entry:
         custom_id = _custom_id(fields)
         request = _request(fields)
     except ValueError as error:
-        # Without an id it goes by its text, so that lines may be added above it.
+        # A line without an id is named by its hash, which survives lines being added above it.
         name = blake3(line.encode(errors="replace")).hexdigest() if custom_id is None else custom_id
         return Entry(str(name), custom_id, Outcome(error=f"{place}: {error}"), place=place)
     terms = blake3(request.route.encode() + request.body).digest()

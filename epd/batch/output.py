@@ -21,7 +21,7 @@ _ROW_START = b'{"id": "batch_req_'
 
 
 class Output:
-    """Rows are appended whole, so a kill can tear only the last, which the next run drops."""
+    """Rows are appended whole, so a kill can cut only the last row, which the next run drops."""
 
     def __init__(self, path: Path, file: BinaryIO, index: sqlite3.Connection) -> None:
         self.rows = self.errors = 0
@@ -79,7 +79,7 @@ class Output:
         self.errors += bool(outcome.error)
 
     def _append(self, data: bytes) -> None:
-        """What a full disk did not take goes first the next time, so that no row is cut in two."""
+        """Bytes that a full disk refused are written first next time, so no row is cut in two."""
         self._unwritten += data
         with _naming(self._path):
             while self._unwritten:
@@ -98,7 +98,7 @@ class Output:
         return bool(match)
 
     def _unique(self, entry: Entry) -> Entry:
-        """A name that comes again gets a row of its own, which no one can take for the first's."""
+        """A repeated name gets its own row, without a custom_id so that it cannot be mistaken."""
         name, _ = _digests(entry)
         row = self._index.execute("SELECT times FROM seen WHERE name = ?", [name]).fetchone()
         times = row[0] + 1 if row else 1
@@ -124,7 +124,7 @@ def open_output(path: Path) -> Iterator[Output]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(f"Another epd batch is writing {path}.") from None
-            # A nameless database on disk: a set of what is done would grow with the batch.
+            # A temporary database on disk, since a set in memory would grow with the batch.
             index = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
             (output := Output(path, file, index)).read_back()
         yield output

@@ -18,7 +18,7 @@ _LOG_SECONDS = 10.0
 
 
 def describe(rows: int, errors: int, total: int | None, rate: float) -> str:
-    """`rate` is in rows a second."""
+    """`rate` is in rows per second."""
     facts = [f"{rows:,} done" if total is None else f"{rows:,} of {total:,} done"]
     if errors:
         facts.append(f"of which {errors:,} failed")
@@ -31,14 +31,14 @@ def describe(rows: int, errors: int, total: int | None, rate: float) -> str:
 
 @contextmanager
 def showing_progress(output: Output, tally: Iterator[object] | None) -> Iterator[None]:
-    """The input is counted on the side, so that work need not wait for that."""
+    """A background thread counts the input, so that the work starts at once."""
     console, ended = Console(stderr=True, highlight=False), threading.Event()
     start, earlier = time.monotonic(), output.rows
     total: int | None = None
 
     def count(entries: Iterator[object]) -> None:
         nonlocal total
-        with suppress(EpdError):  # the run itself meets it too
+        with suppress(EpdError):  # the batch itself reports the same error
             total = sum(1 for _ in takewhile(lambda _: not ended.is_set(), entries))
 
     def show() -> None:

@@ -14,7 +14,7 @@ from epd.errors import ConfigError, Unavailable
 if TYPE_CHECKING:
     from epd.config import Config
 
-# Gets a client, and how many entries in flight keep its server busy.
+# Its arguments are a client, and how many entries in flight keep that client's server busy.
 Job = Callable[[Client, int], Awaitable[None]]
 
 _ENTRIES_A_REPLICA = 128  # a full decode batch, and as many on their way to it
@@ -49,7 +49,7 @@ def run_at(base: str, api_key: str | None, model: str | None, job: Job) -> None:
 
 
 def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None:
-    """Requests take the server's own way, through no socket."""
+    """Start workers, and call the server's application in this process, without a socket."""
     import uvloop
 
     from epd.cluster.deployment import DeploymentSpec, deploy

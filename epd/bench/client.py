@@ -1,6 +1,6 @@
 """Send a streamed request to an OpenAI-compatible server, and time its tokens.
 
-aiohttp parses HTTP in C, which matters where the client takes its time from the server's cores.
+aiohttp parses HTTP in C, which matters when the client shares the server's cores.
 """
 
 import io
@@ -42,7 +42,7 @@ class Result:
 
     @property
     def first_token(self) -> float:
-        """Seconds. An answer without text, such as half a character, is waited for to its end."""
+        """TTFT in seconds. An answer without text, such as half a character, counts to its end."""
         return (self.token_times[0] if self.token_times else self.end) - self.start
 
     @property
@@ -87,7 +87,7 @@ async def connect(
     if api_key:
         headers["authorization"] = f"Bearer {api_key.strip()}"
     async with aiohttp.ClientSession(
-        # A server may close an idle connection just as it is reused, which would count against it.
+        # No keep-alive: a connection that the server closes as it is reused would be a failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
         headers=headers,

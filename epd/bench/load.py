@@ -16,7 +16,7 @@ Send = Callable[[SampleRequest], Awaitable[Result]]
 
 
 class Load(Record):
-    """A rate if it has one, and else a concurrency."""
+    """Either a rate of arrivals or, if that is None, a concurrency."""
 
     concurrency: Annotated[int, Field(gt=0)] | None = None
     rate: Annotated[float, Field(gt=0)] | None = None  # requests a second
@@ -35,7 +35,7 @@ class Load(Record):
 async def at_concurrency(
     send: Send, requests: Sequence[SampleRequest], concurrency: int
 ) -> list[Result]:
-    """Keep so many open. The results are in the requests' order."""
+    """Keep `concurrency` requests in flight. The results are in the requests' order."""
     room = asyncio.Semaphore(concurrency)
 
     async def in_turn(request: SampleRequest) -> Result:
@@ -50,7 +50,7 @@ async def at_concurrency(
 async def at_rate(
     send: Send, requests: Sequence[SampleRequest], rate: float, seed: int | str
 ) -> list[Result]:
-    """Send each at its time, however many are still open. The results are in their order."""
+    """Send each request at its time, however many are in flight. Results keep their order."""
     clock = asyncio.get_running_loop().time
     times, start = arrivals(len(requests), rate, seed), clock()
 

@@ -18,10 +18,10 @@ def _times(spread: Spread | None) -> dict[str, float]:
 
 
 _PANELS: dict[str, Callable[[Summary], dict[str, float]]] = {
-    "requests a second": lambda s: {"goodput": s.goodput, "all": s.requests_per_second},
-    "output tokens a second": lambda s: {"all": s.output_tokens_per_second},
-    "first token, seconds": lambda s: _times(s.first_token),
-    "gap between tokens, seconds": lambda s: _times(s.gap),
+    "requests per second": lambda s: {"goodput": s.goodput, "all": s.requests_per_second},
+    "output tokens per second": lambda s: {"all": s.output_tokens_per_second},
+    "time to first token (TTFT), seconds": lambda s: _times(s.first_token),
+    "inter-token latency (ITL), seconds": lambda s: _times(s.gap),
 }
 
 
@@ -32,8 +32,8 @@ def check_plot(path: Path | None) -> None:
 
 
 def plot(reports: Mapping[str, Report], path: Path) -> None:
-    """The reports are keyed by what to call them, and each has a colour."""
-    from matplotlib.figure import Figure  # a second's import, which most benchmarks do without
+    """The keys of `reports` are the names to show. Each report gets a colour."""
+    from matplotlib.figure import Figure  # imported late, since it takes a second
 
     figure = Figure(figsize=(10, 7), layout="constrained")
     for axes, (title, lines_of) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):

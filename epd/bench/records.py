@@ -16,7 +16,7 @@ class Record(BaseModel):
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:
-        """Each field is named as its flag is. None was not given."""
+        """Each field has its flag's name. None stands for a flag that was not given."""
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
@@ -54,7 +54,7 @@ class Document(Record):
 
 
 def check_writable(*paths: Path | None) -> None:
-    """Before minutes of measuring, and without touching what is there."""
+    """Fail now, and not after minutes of measuring. An existing file is not changed."""
     for path in filter(None, paths):
         try:
             existed = path.exists()

@@ -13,7 +13,7 @@ from epd.bench.workloads import Workload
 
 
 class Row(Record):
-    """One request, in seconds. `start` counts from the run's."""
+    """One request. Times are in seconds, and `start` counts from the start of the run."""
 
     kind: str
     start: float

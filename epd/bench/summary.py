@@ -15,7 +15,7 @@ Seconds = Annotated[float, Field(gt=0)]
 
 
 class Limits(Record):
-    """What a request must meet to count towards goodput. `gap` bounds its longest."""
+    """The SLOs that a request must meet for goodput: its TTFT, and its longest ITL (`gap`)."""
 
     first_token: Seconds | None = Field(
         default=None, validation_alias=AliasChoices("first_token", "max_first_token")

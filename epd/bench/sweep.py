@@ -18,7 +18,7 @@ from epd.errors import Unavailable
 
 _WARM_TOKENS = 8
 _FEWEST_REQUESTS = 16
-_WAVES = 4  # of requests at a concurrency, so that the last, which thins out, weighs little
+_WAVES = 4  # requests per unit of concurrency, so that the ramp-down at the end weighs little
 _REDRAW_SECONDS = 0.5
 
 
@@ -45,7 +45,7 @@ class Sweep(Record):
 
     async def _at(self, client: Client, load: Load, number: int) -> Run:
         count = self.requests or max(_FEWEST_REQUESTS, _WAVES * (load.concurrency or 0))
-        seed = f"{self.seed} run {number}"  # or this run would find the last one's in a cache
+        seed = f"{self.seed} run {number}"  # or this run would hit the last run's caches
         requests = make_requests(self.workload, count, seed, self.extra_body)
         console, drawn = Console(stderr=True), 0.0
 
@@ -57,7 +57,7 @@ class Sweep(Record):
             bar.update(task, advance=1, refresh=due)
             return result
 
-        # No thread animates the bar: it would take its time from the server.
+        # No thread animates the bar, since it would take CPU time from the server.
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(
             *columns, console=console, auto_refresh=False, disable=not console.is_terminal

@@ -10,7 +10,7 @@ from epd.bench.summary import Spread, Summary
 
 
 def show(reports: Mapping[str, Report]) -> None:
-    """The reports are keyed by what to call them."""
+    """The keys of `reports` are the names to show."""
     console, several = Console(markup=False, highlight=False, emoji=False), len(reports) > 1
     runs = [
         (f"{name}\n" * several + str(run.load), _figures(run.summary))
@@ -41,8 +41,8 @@ def _figures(summary: Summary) -> dict[str, str]:
         "requests/s": figure(summary.requests_per_second),
         "goodput, requests/s": figure(summary.goodput),
         "output tokens/s": figure(summary.output_tokens_per_second),
-        **_spread("first token", summary.first_token),
-        **_spread("gap", summary.gap),
+        **_spread("TTFT", summary.first_token),
+        **_spread("ITL", summary.gap),
         "prompt tokens cached": f"{summary.cached_tokens / max(summary.prompt_tokens, 1):.0%}",
     }
 

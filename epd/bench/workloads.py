@@ -55,7 +55,7 @@ class Workload(Record):
 
     @property
     def shares(self) -> dict[Kind, float]:
-        """Of its requests, by kind."""
+        """The fraction of the workload's requests that each kind has."""
         return {"text": 1 - 1 / GROUP, "photo": 1 / GROUP} if self.name == "mix" else {self.name: 1}
 
 

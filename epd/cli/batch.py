@@ -39,7 +39,7 @@ def batch(
     ] = None,
     reasoning_effort: options.ReasoningEffort = None,
     max_concurrency: Annotated[
-        int | None, Option(min=1, help="Requests in flight. [default: 128 a replica]")
+        int | None, Option(min=1, help="Requests in flight. [default: 128 per replica]")
     ] = None,
     url: Annotated[str | None, Option(help="A running server, in place of starting one.")] = None,
     api_key: options.ApiKey = None,
@@ -123,7 +123,7 @@ def _runner(source: Path, flags: dict[str, Any]) -> "Callable[[Job], None]":
         _refuse(flags, ("config_file", *own), "is set where the server starts, and not with --url")
         stop_on_signals()
         return partial(run_at, base_of(flags["url"]), flags.get("api_key"), flags.get("model"))
-    if source.is_dir():  # every URL is then our own, and a link in the folder may lead anywhere
+    if source.is_dir():  # epd writes every URL itself, and a symlink may lead anywhere
         settings["allowed_local_media_path"] = "/"
     return partial(run_here, load_config(flags.get("config_file"), **settings), stop_on_signals)
 

@@ -14,8 +14,10 @@ WorkloadName = Annotated[
 PromptWords = Annotated[int | None, Option(help="Random words in each prompt. [default: 32]")]
 MaxTokens = Annotated[int | None, Option(help="Tokens in each answer. [default: 64]")]
 PictureSize = Annotated[str | None, Option(help="Of pictures and clips. [default: 1024x256]")]
-MaxFirstToken = Annotated[float | None, Option(help="The limit on a first token, in seconds.")]
-MaxGap = Annotated[float | None, Option(help="The limit between two tokens, in seconds.")]
+MaxFirstToken = Annotated[
+    float | None, Option(help="The limit on time to first token (TTFT), in seconds.")
+]
+MaxGap = Annotated[float | None, Option(help="The limit on inter-token latency (ITL), in seconds.")]
 
 
 def bench(
@@ -27,17 +29,17 @@ def bench(
     max_tokens: MaxTokens = None,
     picture_size: PictureSize = None,
     concurrency: Annotated[
-        list[str] | None, Option(help="Requests kept open; 1,4,16 is three runs. [default: 1]")
+        list[str] | None, Option(help="Requests in flight; 1,4,16 is three runs. [default: 1]")
     ] = None,
     rate: Annotated[
-        list[str] | None, Option(help="Poisson arrivals a second; 0.5,1,2 is three runs.")
+        list[str] | None, Option(help="Poisson arrivals per second; 0.5,1,2 is three runs.")
     ] = None,
     requests: Annotated[
-        int | None, Option(help="In each run. [default: 16, or 4 times the concurrency if more]")
+        int | None, Option(help="Per run. [default: 16, or 4 times the concurrency if more]")
     ] = None,
     max_first_token: MaxFirstToken = None,
     max_gap: MaxGap = None,
-    seed: Annotated[int | None, Option(help="[default: a new one, which no cache knows]")] = None,
+    seed: Annotated[int | None, Option(help="[default: a new one, so that no cache hits]")] = None,
     extra_body: Annotated[
         str | None, Option(help="JSON fields to add to each request; null removes one.")
     ] = None,

@@ -1,4 +1,4 @@
-"""The flags that several commands share. One that is not given leaves the config file's value."""
+"""The flags that several commands share. A flag that is not given keeps the config file's value."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -27,7 +27,7 @@ Topology = Annotated[
 Address = Annotated[str | None, Option(help="A Ray cluster to join, in place of embedding one.")]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")]
 Quantization = Annotated[str | None, Option(help="int8: faster on a CPU, and a little less exact.")]
-MaxModelLen = Annotated[str | None, Option(help="Tokens a request, prompt and answer together.")]
+MaxModelLen = Annotated[str | None, Option(help="Tokens per request, prompt and answer together.")]
 GpuMemoryUtilization = Annotated[
     float | None, Option(help="How much of its share of a GPU a worker fills. [default: 0.9]")
 ]

@@ -60,7 +60,7 @@ def plan(
         raise ConfigError(f"--output would overwrite {output}, which is an input. Name another.")
     check_writable(output)
 
-    if profile_file and profile_file.exists():  # what is not given is then as it was measured
+    if profile_file and profile_file.exists():  # absent flags default to the profile's values
         profile = Profile.read(profile_file)
         measured = profile.workload.model_dump()
         load = Workload.from_flags(**{"workload": measured.pop("name"), **measured, **given})

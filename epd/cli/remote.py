@@ -32,7 +32,7 @@ def show_cluster(url: str, api_key: str | None, scale_to: str | None = None) -> 
         with httpx.Client(base_url=base, headers=headers, timeout=15) as client:  # type: ignore[arg-type]
             if scale_to is None:
                 response = client.get("/cluster")
-            else:  # it answers when the new workers have loaded
+            else:  # the server answers only when the new workers have loaded
                 patient = httpx.Timeout(15, read=None)
                 response = client.post(
                     "/cluster/scale", json={"topology": scale_to}, timeout=patient

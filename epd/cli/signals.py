@@ -1,4 +1,4 @@
-"""Stop once, and in good order."""
+"""Shut down cleanly on SIGINT and SIGTERM."""
 
 import signal
 from types import FrameType
@@ -7,7 +7,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def stop_on_signals() -> None:
-    """The first signal raises KeyboardInterrupt. Later ones would cut the clean-up short.
+    """The first signal raises KeyboardInterrupt. Later signals are ignored, so clean-up ends.
 
     Call this after Ray has started, which sets a handler of its own.
     """

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class Started:
     info: RankInfo
     capacity: Capacity | None  # from rank 0
-    agents: dict[str, bytes]  # from rank 0: every rank's
+    agents: dict[str, bytes]  # from rank 0: the NIXL metadata of all ranks
 
 
 class RankActor:
@@ -50,7 +50,7 @@ class RankActor:
     def _device(self) -> "torch.device":
         import torch
 
-        # The actor's own GPU is the first that it sees. A logical one may have no device behind it.
+        # The actor's own GPU is always cuda:0. Ray may grant a logical GPU that has no device.
         on_gpu = self._demand.num_gpus > 0 and torch.cuda.is_available()
         return torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
@@ -61,7 +61,7 @@ class RankActor:
         return list(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
 
     def show_gpus(self, replica: Sequence[str]) -> None:
-        """Call this before all that follows."""
+        """Set CUDA_VISIBLE_DEVICES. Call this before any method that starts CUDA."""
         show_gpus(self.gpu_ids(), replica)
 
     def fastest_dtype(self) -> str:
@@ -113,7 +113,7 @@ class RankActor:
         return Started(RankInfo(*place, tuple(self.gpu_ids())), capacity, agents)
 
     def link(self, joined: Mapping[str, bytes], departed: Sequence[str]) -> None:
-        """With nothing to do, this is the ping: it needs the lock that a stuck rank would hold."""
+        """Update the NIXL peers. An empty update is the ping, since a stuck rank holds its lock."""
         self._rank.link(joined, departed)
 
     def links_from(self, peers: Sequence[str], seconds: float) -> list[LinkSpeed]:

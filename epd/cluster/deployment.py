@@ -1,4 +1,4 @@
-"""Everything that serves a config, from its model's files to its workers."""
+"""Put a deployment together from a config: the model, Ray, the router and the launcher."""
 
 import logging
 from collections.abc import AsyncIterator, Iterator

@@ -19,9 +19,9 @@ _FOR_EVER = timedelta(days=3650)
 
 
 class Group(Ranks):
-    """Ranks share a node, so they meet by a file and talk over loopback.
+    """A replica's ranks share a node, so they rendezvous through a file and talk over loopback.
 
-    It is not torch's default group, so one process can be in several.
+    This is not torch's default process group, so one process can belong to several groups.
     """
 
     def __init__(self, rendezvous: Path, index: int, size: int, device: torch.device) -> None:
@@ -33,7 +33,7 @@ class Group(Ranks):
         self._control = api.ProcessGroupGloo(api.PrefixStore("gloo", store), index, size, options)
         self._tensors = self._control
         if device.type == "cuda" and size > 1:
-            # It connects at its first collective, on the device of that one's tensor.
+            # NCCL connects at the first collective, on the device of that collective's tensor.
             nccl = api.ProcessGroupNCCL
             self._tensors = nccl(api.PrefixStore("nccl", store), index, size, nccl.Options())
         self.rank, self.size = self._control.rank(), self._control.size()

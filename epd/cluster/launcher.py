@@ -1,4 +1,4 @@
-"""Start and stop replicas on Ray, and introduce them to each other."""
+"""Start and stop replicas on Ray, and exchange their NIXL metadata."""
 
 import asyncio
 import logging
@@ -23,10 +23,10 @@ from epd.transfer.bandwidth import log_slowest
 
 logger = logging.getLogger(__name__)
 
-_ACTOR_THREADS = 6  # the event stream keeps one
-_GAUGE_SECONDS = 3.0  # the longest that a start waits for its links' speeds
+_ACTOR_THREADS = 6  # one of which the event stream occupies
+_GAUGE_SECONDS = 3.0  # how long a starting worker may spend on measuring its links
 _CREATION_SECONDS = 900  # Ray gives itself 600 to install a runtime environment
-_LOADING_HEARTBEATS = 4  # opening a large library holds the interpreter for long
+_LOADING_HEARTBEATS = 4  # loading a large shared library holds the GIL for long
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,9 @@ class RayLauncher:
         self._demands = DemandTable(config, cluster_gpus())
         self._reservations = Reservations()
         self._replicas: dict[WorkerClient, _RayReplica] = {}
-        self._cleanups: set[ExitStack] = set()  # of those that are starting too
+        self._cleanups: set[ExitStack] = set()  # also of replicas that are still starting
         self._links: set[asyncio.Task[None]] = set()
-        # One dtype for all, since tensors pass between them. Decode's speed counts most.
+        # Tensors pass between the workers, so all use one dtype: the fastest for the last stage.
         self._dtype: str = config.dtype
         self._dtype_known = asyncio.Event()
         self._dtype_role = max(config.replicas, key=lambda role: "EPD".index(role[-1]))
@@ -182,7 +182,7 @@ class RayLauncher:
             log_slowest(producer.worker.info.id, consumer.worker.info.id, links)
 
     def _peers(self, replica: _RayReplica) -> list[_RayReplica]:
-        """Those of the stage before and after it."""
+        """The replicas of the stages just before and just after this replica's."""
         role = replica.worker.info.role
         return [
             other
@@ -193,7 +193,7 @@ class RayLauncher:
     def _link(
         self, replica: _RayReplica, joined: Mapping[str, bytes], departed: Sequence[str]
     ) -> None:
-        """No one waits for this: a pull connects by itself if it must."""
+        """Update a replica's NIXL peers in the background. A pull that comes first connects."""
 
         async def link() -> None:
             with suppress(WorkerLost):

@@ -9,13 +9,13 @@ from epd.config import Config, Role
 
 UNIT = 10_000  # Ray counts a resource in ten-thousandths
 
-# A token, which keeps workers off a head node that offers no CPU. They share their host's cores by
-# who is busy, so reserving whole ones would only leave some idle.
+# A nominal amount, which keeps workers off a head node that offers no CPU. Busy workers share their
+# host's cores, so reserving whole cores would only leave some idle.
 _DEFAULT_CPUS = 0.01
 _SHARED_CPUS = 0.1  # in a GPU's bundle, with room for replicas that join it later
 _LEAST_MEMORY = 384 << 20  # what torch and Ray take in any worker
 
-Resources = Counter[str]  # in units
+Resources = Counter[str]  # amounts times UNIT
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class ResourceDemand:
 
     role: Role
     ranks: int
-    each: Resources  # rank
+    each: Resources  # per rank
 
     @property
     def total(self) -> Resources:
@@ -41,8 +41,11 @@ class ResourceDemand:
 
 @dataclass(eq=False, slots=True)
 class Bundle:
-    """Resources on one node. Fractions of a GPU go in a bundle of one whole GPU, since separate
-    fractional bundles would promise only a node."""
+    """A placement group's resources on one node.
+
+    Fractions of a GPU share a bundle of one whole GPU, since Ray could put separate fractional
+    bundles on different GPUs.
+    """
 
     size: Resources
     members: list[ResourceDemand] = field(default_factory=list)
@@ -54,17 +57,17 @@ class Bundle:
 
 class DemandTable:
     def __init__(self, config: Config, cluster_gpus: int) -> None:
-        """Roles that name no `num_gpus` share what the others leave of the GPUs, evenly."""
+        """Roles without a `num_gpus` evenly share the GPUs that the other roles leave."""
         self._config = config
         self._whole = min(cluster_gpus, 1)
         self._share = 0.0
-        named = self.of_all(config.replicas)  # so far, the others ask for no GPU
+        named = self.of_all(config.replicas)  # `_share` is still 0, so sharers take no GPU here
         sharing = sum(self._takes_a_share(demand.role) for demand in named)
         taken = [bundle for bundle in pack(named) if bundle.size["GPU"]]
         rooms = [bundle.free["GPU"] for bundle in taken]
         rooms += [UNIT] * (cluster_gpus - total(bundle.size for bundle in taken)["GPU"] // UNIT)
         if sharing and cluster_gpus:
-            # If nothing is left they ask for one more GPU, which the error can then name.
+            # If no GPU is left, the sharers ask for one more, so that the error names the lack.
             rooms = [room for room in rooms if room] or [UNIT]
             shares = sorted(room // n for room in rooms for n in range(1, sharing + 1))
             self._share = max(shares[-sharing], 1) / UNIT
@@ -84,7 +87,7 @@ class DemandTable:
         return self._config.role(role).num_gpus is None and self._config.ranks(role) == 1
 
     def _inherited(self, role: Role) -> float:
-        """A role that scaling brings in gets what its stages had, up to one GPU."""
+        """A role that scaling adds gets the GPU shares of its stages, up to one GPU."""
         had = {
             stage: self.of(old).num_gpus / len(old)
             for old in self._config.replicas
@@ -109,7 +112,7 @@ def total(many: Iterable[Resources]) -> Resources:
 
 
 def pack(demands: Sequence[ResourceDemand]) -> list[Bundle]:
-    """New bundles for all of them. The largest fractions are placed first."""
+    """New bundles for the replicas. Fractions of a GPU are packed first-fit decreasing."""
     bundles = [Bundle(demand.total, [demand]) for demand in demands if not demand.shares_a_gpu]
     shared: list[list[ResourceDemand]] = []
     for demand in sorted(demands, key=lambda demand: -demand.num_gpus):

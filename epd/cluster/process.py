@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from epd.errors import ConfigError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# CUDA IPC cannot share memory from these, and NIXL then reads it hundreds of times slower.
+# CUDA IPC cannot share memory under these allocator settings, which slows NIXL hundreds of times.
 _UNSHAREABLE = {
     r"expandable_segments\s*:\s*True": "expandable_segments:False",
     r"backend\s*:\s*cudaMallocAsync": "backend:native",
@@ -19,10 +19,10 @@ _UNSHAREABLE = {
 
 def tune_process() -> None:
     # Idle OpenMP threads spin for milliseconds by default, on cores that another stage needs.
-    # This is long enough to span the gap between two kernels of a step, and no more.
+    # This count spins just long enough to span the pause between two kernels of a step.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # from 3.9 on it warns if left unsaid
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if this is unset
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a replica's ranks share a node
     for name in os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         for setting, instead in _UNSHAREABLE.items():
@@ -30,9 +30,9 @@ def tune_process() -> None:
 
 
 def show_gpus(own: Sequence[str], replica: Sequence[str]) -> None:
-    """Before CUDA starts. NCCL needs to see the other ranks' GPUs to find the links to them.
+    """Call this before CUDA starts. NCCL must see the other ranks' GPUs to find links to them.
 
-    The rank's own comes first, and so is `cuda:0`: the device that every new thread starts on.
+    The rank's own GPU comes first, and so is `cuda:0`, the device that every new thread starts on.
     """
     if own:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([*own, *replica]))
@@ -50,7 +50,7 @@ def use_interface(name: str | None) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Once loaded: give back what loading used, and from then on reuse what a step frees.
+    """After loading, return freed memory to the system. From then on, keep what a step frees.
 
     glibc otherwise maps and unmaps each large activation, and every page of it faults anew.
     """

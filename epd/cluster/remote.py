@@ -56,7 +56,7 @@ class RemoteWorker:
         return counts
 
     async def ping(self) -> None:
-        if self._lost:  # even if it answers again: it has missed commands, which others wait on
+        if self._lost:  # a worker that missed commands stays lost, even if it answers again
             raise self._lost
         await self.link({}, ())
 
@@ -70,8 +70,8 @@ class RemoteWorker:
             return [link for links in await asyncio.gather(*ranks) for link in links]
 
     async def _flush(self) -> None:
-        # Ray keeps no order among a threaded actor's calls, so one is in flight at a time. What is
-        # sent meanwhile goes in the next.
+        # Ray keeps no order among a threaded actor's calls, so only one call is in flight at a time.
+        # Commands that are sent meanwhile go in the next call.
         async with self._sending:
             commands, self._outbox, sent = self._outbox, [], self.sent
             try:

@@ -28,7 +28,7 @@ _PLACEMENT_SECONDS = 10
 
 
 def cluster_gpus() -> int:
-    """The free ones, or else all: a worker must not fall to the CPU because they are busy."""
+    """The free GPUs, or all if none is free: busy GPUs must not send a worker to the CPU."""
     free = ray.available_resources().get("GPU", 0)
     return int(free) or int(ray.cluster_resources().get("GPU", 0))
 
@@ -41,7 +41,7 @@ class Reservations:
         ] = []  # places that no replica has taken yet
 
     async def plan(self, demands: Sequence[ResourceDemand]) -> None:
-        """Make a place for each, or raise ConfigError and make none."""
+        """Reserve resources for every replica, or raise ConfigError and reserve none."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while (lack := self.lack(demands)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.25)
@@ -59,7 +59,7 @@ class Reservations:
         ]
 
     def lack(self, demands: Sequence[ResourceDemand]) -> str | None:
-        """What keeps these from being added now."""
+        """Why the replicas would not fit beside the running ones, or None."""
         _, bundles = self._place(demands)
         lack = shortfall(bundles, list(_free_by_node().values()))
         if not lack or _autoscaler_can_supply(bundles):
@@ -76,7 +76,7 @@ class Reservations:
         return lack
 
     def lack_in_all(self, demands: Sequence[ResourceDemand]) -> str | None:
-        """What would keep them from running even in place of all that run now."""
+        """Why the replicas would not fit even in place of all the running ones, or None."""
         nodes = _free_by_node()
         for bundle, group in self._groups.items():
             for node in ray.util.placement_group_table(group)["bundles_to_node_id"].values():
@@ -86,7 +86,7 @@ class Reservations:
         return None if lack and _autoscaler_can_supply(bundles) else lack
 
     async def take(self, demand: ResourceDemand) -> tuple[Bundle, Any]:
-        """A planned place, or else a new one. Pass the bundle to `leave` in the end."""
+        """A bundle and its placement group, planned or new. Return the bundle with `leave`."""
         if not any(planned == demand for planned, _ in self._planned):
             await self.plan([demand])
         place = next(place for place in self._planned if place[0] == demand)
@@ -119,7 +119,7 @@ class Reservations:
     def _place(
         self, demands: Sequence[ResourceDemand]
     ) -> tuple[list[tuple[ResourceDemand, Bundle]], list[Bundle]]:
-        """Those that can join a GPU that we hold, and new bundles for the rest."""
+        """The replicas that fit on a GPU that is already reserved, and new bundles for the rest."""
         free = {bundle: bundle.free for bundle in self._groups}
         joining, rest = [], []
         for demand in demands:

@@ -30,7 +30,7 @@ class _Stages:
         given |= {"model": os.fspath(model)} if model else {}
         self._session = Session(make_config(Path(config) if config else None, given, str))
         self._finalizer = weakref.finalize(self, self._session.close)
-        # Ray's own exit hook is older than this one, so this runs first.
+        # Exit hooks run in reverse order, so this one runs before Ray's.
         atexit.register(self._finalizer)
 
     def __enter__(self) -> Self:
@@ -44,7 +44,7 @@ class _Stages:
         self._finalizer()
 
     def release(self, handed_over: _HandedOver | Sequence[_HandedOver]) -> None:
-        """Free what handles hold that will not be used. They may be another object's."""
+        """Free the tensors behind handles that will not be used, even another object's handles."""
         for each in handed_over if isinstance(handed_over, list | tuple) else [handed_over]:
             if not isinstance(each, Result | DisaggregatedParams):
                 raise RequestError(f"release takes results or params, not {type(each).__name__}.")
@@ -111,7 +111,7 @@ class LLM(_Stages):
         return self.generate_stream(_as_chats(messages), sampling_params, **options)
 
     async def _stream(self, query: Query) -> AsyncIterator[Delta]:
-        """A method, so that the stream keeps this object and its workers alive."""
+        """This is a method so that an open stream keeps the object and its workers alive."""
         async with aclosing(self._session.stream(query)) as deltas:
             async for delta in deltas:
                 yield delta

@@ -20,7 +20,7 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """It can be given to the next stage as an input. The properties are the first choice's."""
+    """A result is also an input to the next stage. Its properties describe the first choice."""
 
     prompt_token_ids: list[int] = field(repr=False)
     choices: list[Choice]

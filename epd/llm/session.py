@@ -63,7 +63,7 @@ class Session:
             return self.wait(self._batch(queries, run, lambda: bar.advance(task)))
 
     async def stream(self, query: Query) -> AsyncGenerator[Delta, None]:
-        """For the caller's event loop."""
+        """Runs in the caller's event loop, and relays deltas from the session's loop."""
         caller = asyncio.get_running_loop()
         deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
 
@@ -89,7 +89,7 @@ class Session:
         self.router.decline(params)
         for replica in self.router.registry.ready():
             with suppress(WorkerLost):
-                await replica.worker.load()  # so that it has taken the command
+                await replica.worker.load()  # returns once the worker has handled the Decline
 
     def _start(self, work: Coroutine[Any, Any, Value]) -> Future[Value]:
         if self._loop.is_closed():
@@ -106,7 +106,7 @@ class Session:
         run: Callable[[AcceptedRequest], Awaitable[Result]],
         on_done: Callable[[], None],
     ) -> list[Result]:
-        """If one fails, the others are stopped, and the handles that they made are released."""
+        """If a query fails, the others are stopped, and the handles that they made are released."""
         results: dict[int, Result] = {}
         waiting = iter(enumerate(queries))
 

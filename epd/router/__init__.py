@@ -1,1 +1,1 @@
-"""One request's way: plan it, choose its workers, stream its answer, and resume it."""
+"""Choose a request's workers, stream its answer, and resume it if a worker fails."""

@@ -1,4 +1,4 @@
-"""What a request would cost each worker, given what the router believes it to have cached."""
+"""Cache-aware routing: what a request would cost each worker, given what the worker has cached."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -9,10 +9,11 @@ from itertools import accumulate, takewhile
 from epd.protocol.prompt import BLOCK_SIZE, PartKey, Prompt, parts_of
 from epd.router.replicas import Replica
 
-DECODE_WORK = 64  # what one running answer counts as; the unit is a token to prefill
+# Work is estimated in prompt tokens to prefill.
+DECODE_WORK = 64  # for each running sequence
 _ENCODE_WORK = 10  # for each token of an item
 
-Parts = Mapping[PartKey, int]  # with their token counts
+Parts = Mapping[PartKey, int]  # each part's number of tokens
 
 
 def encode_work(parts: Parts, replica: Replica) -> int:
@@ -20,9 +21,9 @@ def encode_work(parts: Parts, replica: Replica) -> int:
 
 
 def assign_parts(parts: Parts, encoders: Sequence[Replica]) -> dict[Replica, Parts]:
-    """A part goes to the encoder that has it. The rest are divided so that all end together.
+    """A part goes to the encoder that has it. The rest are divided to even out the backlogs.
 
-    Each gets one run of them, so that few pictures are decoded for more than one encoder.
+    Each encoder gets consecutive parts, so that few images are decoded for more than one encoder.
     """
     owners = {key: e for e in encoders for key in parts if e.may_have(key)}
     new = {key: _ENCODE_WORK * n for key, n in parts.items() if key not in owners}
@@ -39,12 +40,14 @@ def assign_parts(parts: Parts, encoders: Sequence[Replica]) -> dict[Replica, Par
 
 
 class Prefix:
+    """A prompt's block hashes, from which the router estimates a worker's prefix cache hits."""
+
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
 
     @cached_property
     def keys(self) -> list[int]:
-        """One a full block. A collision costs only a worse choice of worker."""
+        """One hash for each full block. A collision costs only a worse choice of worker."""
         prompt = self._prompt
         starts = {item.spans[0].start // BLOCK_SIZE: item.mm_hash for item in prompt.items}
         keys = [hash(prompt.cache_salt)]

@@ -8,13 +8,13 @@ from contextlib import suppress
 from epd.errors import WorkerLost
 from epd.router.workers import WorkerClient
 
-_FIRST_READINGS = 3  # a worker's first call is slow, and so says little
-_KEPT_READINGS = 12  # few enough that clocks do not drift apart meanwhile
+_FIRST_READINGS = 3  # a worker's first call is slow, so it bounds the offset only loosely
+_KEPT_READINGS = 12  # a minute of readings, in which clocks hardly drift
 _READING_SECONDS = 5.0
 
 
 class Clock:
-    """A worker reads its clock between our question and its answer, which bounds the offset."""
+    """A worker reads its clock between a call and its reply, which bounds the offset."""
 
     def __init__(self) -> None:
         self.offset = 0.0  # seconds that the worker is ahead
@@ -23,10 +23,10 @@ class Clock:
     def note(self, asked: float, reading: float, answered: float) -> None:
         least, most = reading - answered, reading - asked
         if any(low > most or high < least for low, high in self._bounds):
-            self._bounds.clear()  # one of the clocks was set
+            self._bounds.clear()  # the readings contradict each other, so a clock was changed
         self._bounds.append((least, most))
         least, most = max(low for low, _ in self._bounds), min(high for _, high in self._bounds)
-        # Clocks that may be equal mostly are: they are one host's, or well synchronised.
+        # If the bounds allow 0, assume 0: the clocks are usually one host's, or synchronised.
         self.offset = 0.0 if least <= 0 <= most else (least + most) / 2
 
     async def set(self, worker: WorkerClient) -> None:

@@ -1,4 +1,4 @@
-"""An attempt's parts on their way: pixels out to the encoders, and handles on to prefill."""
+"""An attempt's encode stage: send pixels to the encoders, and forward their handles to prefill."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from epd.router.replicas import AttemptChannel, Replica
 
 
 class Encoding:
-    """It answers the encoders by itself, while the attempt goes on to the later stages."""
+    """Handles the encoders' events in callbacks, while the attempt goes on to prefill."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Encoding:
         channel.on_encoder_event = self._on_event
 
     async def begin(self, shares: Mapping[Replica, Parts], consumer: Consumer) -> None:
-        """Returns when every encoder has turned to its share. Then call `forward_to`."""
+        """Returns when every encoder has started on its share. Then call `forward_to`."""
         self.hashes = frozenset(mm_hash for parts in shares.values() for mm_hash, _ in parts)
         self._awaited = self._not_started
         await self.run(shares, consumer)
@@ -47,8 +47,8 @@ class Encoding:
         """Returns when every part is encoded."""
         self._not_started.update(shares)
         self._unfinished.update(shares)
-        # With no pause between them, so that all encoders see any two requests in the same order,
-        # and neither can hold one's memory while it waits for the other's.
+        # Nothing is awaited between these sends, so all encoders see any two requests in the same
+        # order. Otherwise each request could hold one encoder's memory and wait for the other's.
         for encoder, parts in shares.items():
             encoder.remember(parts)
             self._channel.send(encoder, Encode(self._channel.id, parts, consumer))
@@ -62,7 +62,7 @@ class Encoding:
     def add_to(
         self, params: DisaggregatedParams, items: Sequence[MediaItem]
     ) -> DisaggregatedParams:
-        """After `run`."""
+        """`params` with the handles of the items' embeddings. Call this after `run`."""
         handles = {key: handle for event in self._events for key, handle in event.parts.items()}
         agents = {name: data for event in self._events for name, data in event.agents.items()}
         origin = self._events[0].origin
@@ -91,7 +91,7 @@ class Encoding:
         self._not_started.discard(encoder)
         if event.last:
             self._unfinished.discard(encoder)
-            if self.hashes:  # it is no load on the encoder any more
+            if self.hashes:  # the attempt keeps its leases there, but adds no more backlog
                 self._channel.join(encoder, 0)
         if was_awaited and not self._awaited:
             self._channel.deliver(event)
@@ -104,7 +104,7 @@ class Encoding:
         if render.cancelled():
             return
         error = render.exception()
-        if self._channel not in encoder.work:  # prefill found the rest in its cache
+        if self._channel not in encoder.work:  # the attempt has ended, or needs no more parts
             return
         if error:
             self._channel.fail(error)

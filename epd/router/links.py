@@ -1,4 +1,4 @@
-"""How many bytes have crossed from each worker to each other."""
+"""Attribute pulled bytes to pairs of workers, for the dashboard."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Link(NamedTuple):
 
 
 class Producers:
-    """Who made what one attempt may pull. Only NIXL's handles say that themselves."""
+    """The workers that produced an attempt's tensors. Only a NIXL handle names its producer."""
 
     def __init__(self) -> None:
         self._embeddings: Counter[str] = Counter()  # bytes not yet pulled, by encoder
@@ -29,7 +29,7 @@ class Producers:
             self._embeddings[worker] += sum(handle.nbytes for handle in event.parts.values())
 
     def crossings(self, worker: str, pull: Timed) -> Iterator[tuple[Link, int]]:
-        """A pull that several encoders could have served is credited to the earliest offers."""
+        """The pull's bytes by link. Embeddings are credited to the encoders that reported first."""
         transport, rest = pull.transport or "", pull.nbytes or 0
         if pull.name == "pull_embeddings":
             for encoder, offered in self._embeddings.items():

@@ -1,4 +1,4 @@
-"""Make the pixels that an encoder asks for, straight in the memory that it will pull them from."""
+"""Decode and resize the pixels that an encoder asks for, into the buffer that it will pull."""
 
 import asyncio
 import os

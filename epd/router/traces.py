@@ -32,7 +32,7 @@ class TraceSpan:
 
 @dataclass(slots=True)
 class TraceEvent:
-    """What the gateway saw, beside the work that spans record."""
+    """Something that the gateway observed, as opposed to a span of a worker's work."""
 
     name: Literal["tokens", "embeddings_cached", "prefix_cached", "interrupted", "failed"]
     start_ms: float
@@ -52,16 +52,16 @@ class Trace:
     spans: list[TraceSpan] = field(default_factory=list)
     events: list[TraceEvent] = field(default_factory=list)
     producers: defaultdict[str, Producers] = field(default_factory=lambda: defaultdict(Producers))
-    encoded: set[tuple[str, int]] = field(default_factory=set)  # parts whose pixels were wanted
+    encoded: set[tuple[str, int]] = field(default_factory=set)  # parts that missed the caches
     prefilled: bool = False
-    _tokens: TraceEvent | None = None  # those since the last interruption
+    _tokens: TraceEvent | None = None  # the tokens since the last interruption
 
     def at(self, moment: float) -> float:
         return round((moment - self.arrival) * 1000, 3)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The block's end is the request's."""
+        """When the block ends, record the request's duration and outcome."""
         state: State = "cancelled"
         try:
             yield
@@ -85,12 +85,12 @@ class Trace:
         self.events.append(TraceEvent(name, now, now, cause=str(error)[:_CAUSE_CHARACTERS]))
 
     def note_span(self, worker: str, timed: Timed, offset: float = 0.0) -> None:
-        # What is left of a clock's error must not put a span before its request.
+        # The offset is an estimate, and its error must not put a span before the arrival.
         start, end = (max(self.at(moment - offset), 0.0) for moment in (timed.start, timed.end))
         self.spans.append(TraceSpan(timed.name, worker, start, end, timed.transport, timed.nbytes))
 
     def note_prefilled(self, cached_tokens: int) -> None:
-        """Only now is it known what the caches saved. That is shown where prefill began."""
+        """Record the cache hits, which are known only now, at the time when prefill began."""
         starts = (span.start_ms for span in reversed(self.spans) if span.name == "prefill")
         start = next(starts, self.at(time.time()))
         if not self.prefilled and (spared := self.parts - len(self.encoded)) > 0:
@@ -121,7 +121,7 @@ class Traces:
         return list(islice(reversed(self._traces.values()), count))
 
     def observe(self, worker: str, offset: float, event: Event) -> None:
-        """Take what matters from a worker's event. Its clock is `offset` seconds ahead."""
+        """Add a worker's event to its request's trace. The worker's clock is `offset` s ahead."""
         request_id, _, attempt_number = event.request_id.rpartition("/")
         if (trace := self.find(request_id)) is None:
             return

@@ -28,7 +28,7 @@ class WorkerInfo:
 
 class WorkerClient(Protocol):
     sent: int  # commands so far
-    taken: int  # of those, how many it is known to have received
+    taken: int  # how many of those the worker is known to have received
 
     @property
     def info(self) -> WorkerInfo: ...

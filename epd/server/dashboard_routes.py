@@ -38,7 +38,7 @@ _HEADERS = {
     ),
 }
 
-PAGE_PATHS = tuple(_FILES)  # they hold no data, and a browser cannot send a key for them
+PAGE_PATHS = tuple(_FILES)  # these need no API key: they hold no data, and a browser sends none
 
 
 def dashboard_routes(service: Service, supervisor: Supervisor) -> APIRouter:

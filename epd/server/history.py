@@ -32,7 +32,7 @@ class Sample:
 
 class History:
     def __init__(self) -> None:
-        self._steps: deque[Sample] = deque(maxlen=_STEPS)  # only those in which something happened
+        self._steps: deque[Sample] = deque(maxlen=_STEPS)  # idle intervals are left out
 
     def step(self, now: float) -> Sample:
         number = int(now // STEP_SECONDS)
@@ -41,6 +41,6 @@ class History:
         return self._steps[-1]
 
     def before(self, now: float) -> list[Sample | None]:
-        """Oldest first, with None for an idle step, and without the one that is still filling."""
+        """The finished intervals, oldest first, with None for an idle one."""
         known, end = {step.number: step for step in self._steps}, int(now // STEP_SECONDS)
         return [known.get(number) for number in range(end - _STEPS, end)]

@@ -25,15 +25,15 @@ _SCRAPE_SECONDS = 2
 _BUCKETS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
 _BY_STAGE = {
     "started": ("stage_requests", "Requests that the stage has begun to compute."),
-    "queue_seconds": ("stage_queue_seconds", "How long those had waited at the stage."),
+    "queue_seconds": ("stage_queue_seconds", "How long requests waited at the stage."),
     "batches": ("stage_batches", "Forward passes."),
-    "batched": ("stage_batched", "Parts or sequences in those. The ratio is the batch size."),
+    "batched": ("stage_batched", "Parts or sequences, summed over forward passes."),
     "cache_queries": ("stage_cache_queries", "Parts or tokens that were looked up."),
-    "cache_hits": ("stage_cache_hits", "Those that were found."),
+    "cache_hits": ("stage_cache_hits", "Parts or tokens that were found in the cache."),
 }
 _BY_TRANSPORT = {
     "pulled_bytes": ("transfer_bytes", "Bytes that the worker has pulled."),
-    "pull_seconds": ("transfer_seconds", "How long those pulls took."),
+    "pull_seconds": ("transfer_seconds", "How long the worker's pulls took."),
     "fallbacks": ("transfer_fallbacks", "Exports that failed, and fell to the next transport."),
 }
 
@@ -55,18 +55,18 @@ class Metrics(Collector):
 
         seconds = partial(Histogram, buckets=_BUCKETS)
         self._running = own(Gauge, "num_requests_running", "Requests that have a first token.")
-        self._waiting = own(Gauge, "num_requests_waiting", "Requests that have none yet.")
+        self._waiting = own(Gauge, "num_requests_waiting", "Requests that have no token yet.")
         self._first = own(seconds, "time_to_first_token_seconds", "From a request's arrival.")
         self._gap = own(seconds, "inter_token_latency_seconds", "Between a choice's tokens.")
         self._end_to_end = own(seconds, "e2e_request_latency_seconds", "From arrival to the end.")
         self._prompt = own(Counter, "prompt_tokens", "Tokens of prompts that were prefilled.")
         self._generated = own(Counter, "generation_tokens", "Tokens of answers.")
         self._queries = own(Counter, "prefix_cache_queries", "Prompt tokens looked up by prefill.")
-        self._hits = own(Counter, "prefix_cache_hits", "Those that it found.")
+        self._hits = own(Counter, "prefix_cache_hits", "Prompt tokens that prefill found cached.")
 
     @contextmanager
     def watching(self, request: AcceptedRequest) -> Iterator[Callable[[Delta], None]]:
-        """Yields what to call with each of the request's deltas."""
+        """Yields a function to call with each of the request's deltas."""
         latest: dict[int, float] = {}  # by choice
 
         def note(delta: Delta) -> None:
@@ -105,13 +105,13 @@ class Metrics(Collector):
         usage = max((counts.kv_usage or 0 for counts in self._counts.values()), default=0)
         gauge = GaugeMetricFamily(
             f"{self._prefix}kv_cache_usage_perc",
-            "Of the fullest pool; 1 is full.",
+            "Usage of the fullest KV pool; 1 is full.",
             labels=["model_name"],
         )
         gauge.add_metric([self._model], usage)
         yield gauge
         preemptions: list[tuple[list[str], float]] = [([], self._router.preemptions)]
-        yield self._counter("num_preemptions", "Attempts that gave way.", [], preemptions)
+        yield self._counter("num_preemptions", "Attempts that were preempted.", [], preemptions)
         for field, about in _BY_STAGE.items():
             values = [
                 ([worker, stage], getattr(counted, field))

@@ -1,4 +1,4 @@
-"""Ask each replica how it is."""
+"""Collect each replica's state and load."""
 
 import asyncio
 from contextlib import suppress
@@ -15,7 +15,7 @@ _UNPLACED = dict.fromkeys(RankInfo.__slots__) | {"rank": 0}
 
 
 async def ranks_of(slot: ReplicaSlot) -> list[dict[str, Any]]:
-    """One entry a rank. Rank 0 decides for all, so they show what it holds."""
+    """One entry per rank. Rank 0 schedules for the replica, so every entry shows its load."""
     head = {"id": slot.id, "role": slot.role}
     if (replica := slot.replica) is None:
         return [{**head, "state": "starting", **_UNPLACED, **asdict(Load())}]

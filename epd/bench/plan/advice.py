@@ -14,7 +14,7 @@ from epd.bench.workloads import Workload
 from epd.config import parse_topology
 
 _SHOWN = 5
-_FIGURES = ("at once", "requests/s", "tokens/s", "first\ntoken, s", "longest\ngap, s")
+_FIGURES = ("in flight", "requests/s", "tokens/s", "TTFT, s", "longest\nITL, s")
 
 
 def show(ranked: Sequence[Prediction], workload: Workload, limits: Limits) -> None:

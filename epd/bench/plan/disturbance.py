@@ -14,7 +14,7 @@ _TOLERATED = 0.1  # of the cores' time
 
 @contextmanager
 def watching_for_others(server: psutil.Process) -> Iterator[None]:
-    """Threads that wait for each other lose far more than the time that is taken from one."""
+    """Warn if other programs used the cores: one delayed thread delays a whole step."""
     cores = server.cpu_affinity() if hasattr(server, "cpu_affinity") else None
     start, before = time.monotonic(), _used_by_others(cores)
     yield
@@ -28,7 +28,7 @@ def watching_for_others(server: psutil.Process) -> Iterator[None]:
 
 
 def _used_by_others(cores: list[int] | None) -> float:
-    """Seconds since some moment. What a hypervisor took counts too."""
+    """Cumulative CPU seconds of other programs, including what a hypervisor stole."""
     busy = sum(
         times.user + times.nice + times.system + getattr(times, "steal", 0)
         for core, times in enumerate(psutil.cpu_times(percpu=True))

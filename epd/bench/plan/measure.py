@@ -19,18 +19,18 @@ from epd.worker.budget import usable_memory
 
 logger = logging.getLogger(__name__)
 
-_REPLICAS = (2, 4, 8)  # that share the cores, after one alone
+_REPLICAS = (2, 4, 8)  # counts of replicas that share the cores, measured after a single one
 _BATCHES = {"core": (4, 16), "GPU": (4, 16, 64)}
-_BATCH_TOKENS = {"core": 8192, "GPU": 131_072}  # of prompts: a larger batch takes too long to fill
+_BATCH_TOKENS = {"core": 8192, "GPU": 131_072}  # the most prompt tokens in a timed batch
 _STEPS = 32  # of decode, to time
-_TEXT_ROUNDS = 3  # each takes about a second, in which a shared host may be half as fast
+_TEXT_ROUNDS = 3  # the median is taken, since a shared host can be slow for a whole round
 _PROMPTS = 16  # in a burst that times prefill and the gateway
 
 
 async def measure(
     trial: Trial, settings: dict[str, Any], budget: Budget, workload: Workload
 ) -> Profile:
-    """On cores, unsplit replicas are added to see what each can do with a smaller share."""
+    """Time one unsplit replica. On a CPU, also time several that share the cores."""
     config, worker = Config.model_validate(settings), trial.ask("/cluster")["workers"][0]
     if budget.gpus and worker["device"] == "cpu":
         raise ConfigError("--gpus: the workers found no GPU. Plan for --cores instead.")
@@ -110,7 +110,7 @@ class _Probe:
         return max(result.first_token for result in firsts) / prompts
 
     async def _batched_step(self, batch: int, prompt_tokens: float) -> float:
-        # The first to start must still be decoding when the last prompt is done.
+        # The first request must still be decoding when the last one's prefill ends.
         tokens = _STEPS + int(batch * prompt_tokens // self._step_tokens)
         before = self._trial.gateway_seconds()
         answers = await self._burst("text", batch, tokens)
@@ -119,7 +119,7 @@ class _Probe:
         return _step(answers)
 
     async def _alone(self, kind: Kind) -> RequestCost:
-        """The mean over a group for `repeated`, whose first request alone is encoded."""
+        """The cost of one request on an idle worker. For `repeated` it is a group's mean."""
         rounds = {"text": _TEXT_ROUNDS, "repeated": GROUP}.get(kind, 1)
         workload = self._shaped(kind, _STEPS)
         series = [make_requests(workload, rounds, next(self._seeds)) for _ in range(self.replicas)]
@@ -163,11 +163,11 @@ def _checked(results: list[Result]) -> list[Result]:
 
 
 def _step(results: list[Result]) -> float:
-    """The mean gap while all of them decode, or failing that the usual one."""
+    """The mean ITL while all the requests decode, or the median ITL if they never all do."""
     start, end = max(r.start + r.first_token for r in results), min(r.end for r in results)
     pairs = [pair for result in results for pair in pairwise(result.token_times)]
     if not pairs:
         raise Unavailable("The model's answers have too little text to time its tokens.")
     together = [later - earlier for earlier, later in pairs if start <= earlier and later <= end]
     step = fmean(together) if together else median(later - earlier for earlier, later in pairs)
-    return max(step, 1e-6)  # tokens that were read together have one time
+    return max(step, 1e-6)  # tokens that were read together have the same timestamp

@@ -15,7 +15,8 @@ Cost = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 
-# The plan chooses the first two. The key is never saved, so neither is where the server listens.
+# The plan chooses `topology` and `roles`. The API key is never saved, so neither are the host and
+# port: a planned config must not expose a server without its key.
 _NOT_KEPT = {"topology", "roles", "api_key", "host", "port"}
 
 
@@ -42,18 +43,18 @@ class Budget(Record):
 
 
 class RequestCost(Record):
-    """Of one request of a kind, on a worker that has no other."""
+    """The cost of one request of a kind, on an otherwise idle worker."""
 
     prompt_tokens: Positive
     preprocess: Cost  # in the gateway
     encode: Cost
-    encode_step: Cost  # the longest, for which a decoder in the same worker stands still
+    encode_step: Cost  # the longest encode step, during which decode in the same worker waits
     prefill: Cost
     step: Positive  # of decode
 
 
 class Costs(Record):
-    """Of a worker with a share of the hardware, while others keep the rest busy."""
+    """The costs on a worker that has a share of the hardware, while others keep the rest busy."""
 
     share: Positive  # cores, or 1 for a replica's own GPUs
     requests: dict[Kind, RequestCost]
@@ -70,8 +71,8 @@ class Profile(Document):
     workload: Workload
     costs: Annotated[tuple[Costs, ...], Field(min_length=1)]
     ranks: Count  # of a replica that prefills or decodes
-    step_tokens: Count  # the most of a prefill step
-    gateway_request: Cost  # of its CPU time
+    step_tokens: Count  # the most tokens per prefill step
+    gateway_request: Cost  # the gateway's CPU time per request
     gateway_token: Cost
     worker_bytes: Count | None = None  # of an unsplit worker on a CPU
     memory_bytes: Count | None = None  # of its host
@@ -103,7 +104,7 @@ class Profile(Document):
         media = sum(
             share * requests[kind].preprocess
             for kind, share in workload.shares.items()
-            if kind != "text"  # whose is in the cost of a request
+            if kind != "text"  # text's preprocessing is part of `gateway_request`
         )
         seconds = self.gateway_request + workload.max_tokens * self.gateway_token + media
         return 1 / seconds if seconds else float("inf")

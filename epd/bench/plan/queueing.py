@@ -44,17 +44,17 @@ class Model:
 
     @property
     def largest_batch(self) -> int:
-        """Nothing is known of larger ones."""
+        """The largest decode batch that was measured."""
         return self._batches[-1]
 
     def solve(self, replicas: Mapping[Role, Array], concurrency: Array) -> Forecast:
         present = {role: concurrency / len(replicas) for role in replicas}
-        # The workers that one request keeps busy: its parts fan out over encoders of their own.
+        # How many workers one request keeps busy: its parts fan out over dedicated encoders.
         fan = {r: np.minimum(n, self._parts if r == "E" else 1) for r, n in replicas.items()}
         for _ in range(_ITERATIONS):
             held = {r: np.maximum(present[r] / n, 1 / fan[r]) for r, n in replicas.items()}
             busy = {r: np.minimum(present[r] * fan[r], n) for r, n in replicas.items()}
-            # The busy workers as one of them sees it: its request's, and those of the others.
+            # How many workers compete for the hardware while one of this role is busy.
             rivals = {
                 role: np.minimum(
                     sum(busy.values()) + np.maximum(fan[role] - busy[role], 0),
@@ -97,7 +97,7 @@ class Model:
         return held * sum(each)
 
     def _work(self, stage: str, kind: Kind, held: Array, rivals: Array) -> Array:
-        """Of encode or prefill, for one request."""
+        """The seconds of encode or of prefill that one request takes."""
         if stage == "E":
             return self._cost(rivals, lambda costs: costs.requests[kind].encode)
         # Prompts of one step share its fixed cost. Preprocessing counts here, as it is in no stage.
@@ -123,7 +123,11 @@ class Model:
     def _first_token(
         self, kind: Kind, held: Mapping[Role, Array], rivals: Mapping[Role, Array]
     ) -> Array:
-        """It waits for the others there: its like in a queue, and any kind where most decode."""
+        """TTFT: at each stage, the request's own work plus that of the others on the worker.
+
+        In a queue the others are taken to be of the same kind. On a worker that also decodes, they
+        are the workload's usual mix.
+        """
         waits = []
         for role in held:
             for stage in role.removesuffix("D"):
@@ -133,7 +137,7 @@ class Model:
         return np.asarray(np.sum(waits, axis=0))
 
     def _longest_gap(self, role: Role, held: Array, rivals: Array) -> Array:
-        """At any concurrency a request is taken to arrive mid-answer, as users' do."""
+        """The longest ITL. At any concurrency, assume that a request arrives during an answer."""
         stalls = [self._stall(role, kind, held, rivals) for kind in self._workload.shares]
         return np.asarray(self._step(held, rivals) + np.max(stalls, axis=0))
 
@@ -148,8 +152,10 @@ class Model:
         return stall
 
     def _cost(self, rivals: Array, of: Callable[[Costs], float]) -> Array:
-        """With so many workers busy. More hardware than was measured is no faster, and less is
-        slower in proportion."""
+        """A cost while `rivals` workers are busy, interpolated between the measured shares.
+
+        A larger share than was measured is no faster, and a smaller one is slower in proportion.
+        """
         crowding, known = rivals / self._devices, [1 / costs.share for costs in self._costs]
         between = np.interp(crowding, known, [of(costs) for costs in self._costs])
         return np.asarray(between * np.maximum(crowding / known[-1], 1))

@@ -14,7 +14,7 @@ from epd.config import Role
 
 _SHAPES: tuple[tuple[Role, ...], ...] = (("EPD",), ("E", "PD"), ("EP", "D"), ("E", "P", "D"))
 _SHARING_WORKERS = 3  # so many may share any budget, so that 1E1P1D is always a choice
-_EVERY_COUNT = 16  # of a role's replicas; larger counts go up by about a quarter
+_EVERY_COUNT = 16  # replica counts up to this are all tried; larger ones go up by about a quarter
 _PROCESS_BYTES = 400 << 20  # about what a worker takes before its weights
 _NEARLY = 0.97  # of a topology's best throughput: more open requests would add only waiting
 WORTHWHILE = 1.1  # a smaller gain from splitting is within the model's error
@@ -29,7 +29,7 @@ class Prediction:
     first_token: float
     longest_gap: float
     bottleneck: str
-    excess: float  # the most that it is above a limit, as a ratio; 1 if it is within them
+    excess: float  # the largest ratio of a latency to its limit, or 1 if all limits are met
 
     @property
     def is_split(self) -> bool:
@@ -41,7 +41,7 @@ class Prediction:
 
 
 def rank(profile: Profile, budget: Budget, workload: Workload, limits: Limits) -> list[Prediction]:
-    """The best first. Those that miss a limit follow, the nearest first."""
+    """The best topology first. Those that miss a limit come last, the nearest miss first."""
     model = Model(profile, budget, workload)
     predictions = [
         prediction
@@ -59,7 +59,7 @@ def choose(ranked: Sequence[Prediction]) -> Prediction | None:
 
 
 def _fitting(shape: Sequence[Role], profile: Profile, budget: Budget) -> Array:
-    """[topology, role], the replicas."""
+    """The replica counts of the topologies that fit the budget, [topology, role]."""
     options = _counts(budget.count)
     grid = np.stack(np.meshgrid(*[options] * len(shape)), axis=-1).reshape(-1, len(shape))
     workers = grid.sum(axis=1)

@@ -12,7 +12,7 @@ export class Refusal extends Error {
 export const hasKey = () => sessionStorage.getItem("key") !== null;
 
 export function setKey(key) {
-  // A header holds bytes, one a character.
+  // fetch takes a header's value as one byte per character, so the key is encoded first.
   sessionStorage.setItem("key", String.fromCharCode(...new TextEncoder().encode(key.trim())));
 }
 

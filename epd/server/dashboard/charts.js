@@ -3,7 +3,7 @@
 import { byId, html, patch, svg } from "./dom.js";
 import { amount, duration, roundUp, sum } from "./format.js";
 
-const RATE_STEPS = 5; // the headline rate is a mean over so many
+const RATE_STEPS = 5; // the headline rate is a mean over this many intervals
 
 export function showCharts({ history: all, step_seconds: seconds }) {
   const busySteps = all.some(Boolean) ? all.length - all.findIndex(Boolean) : 0;
@@ -25,10 +25,10 @@ export function showCharts({ history: all, step_seconds: seconds }) {
     return chart({ title, kind, ago, now, note, format: duration, values, peaks });
   };
   patch(byId("charts"), [
-    rate("Tokens a second", "decode", "tokens"),
-    rate("Requests a second", "encode", "finished"),
+    rate("Tokens per second", "decode", "tokens"),
+    rate("Requests per second", "encode", "finished"),
     latency("Time to first token", "prefill", "first_token"),
-    latency("Time between tokens", "pull", "gap"),
+    latency("Inter-token latency", "pull", "gap"),
   ]);
 }
 

@@ -24,7 +24,7 @@ export function waterfall(trace) {
   return [headline(trace), html("div", { class: "rows", style }, axis(step, total), rows), table(trace)];
 }
 
-/** Each ends with what interrupted it, if anything did. */
+/** The request's attempts. Each ends with the event that interrupted it, if any did. */
 function attempts(entries) {
   const all = [{ work: [] }];
   for (const entry of entries) {
@@ -126,7 +126,7 @@ function setbackRow(event, total) {
   );
 }
 
-/** What the bars show, for those who do not point at them. */
+/** The bars' details as text, for people who use no pointer. */
 function table({ spans }) {
   const cells = (tag, texts) =>
     html("tr", {}, texts.map((text, i) => html(tag, { class: i > 1 ? "number" : null }, text)));
