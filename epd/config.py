@@ -18,9 +18,11 @@ from pydantic import (
     model_validator,
 )
 
+from epd.errors import ConfigError
 from epd.protocol.media import MediaOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+_TEXT_ONLY_TOPOLOGY = "1P1D"  # the default for a model without a vision tower
 
 Role = Literal["E", "P", "D", "EP", "PD", "EPD"]
 
@@ -79,11 +81,26 @@ def parse_topology(topology: str) -> dict[Role, int]:
     return {role: int(count) for count, role in groups}
 
 
-def not_a_topology(text: str) -> str:
+def not_a_topology(text: str, text_only: bool = False) -> str:
+    stages, examples = "E, P and D", "1E1P1D, 2E1P2D, 1E1PD, 1EP1D or 1EPD"
+    if text_only:
+        stages, examples = "P and D", "1P1D, 1P2D or 1PD"
     return (
-        f"{text!r:.40} is not a topology. Give a count for each role, and name E, P and D once "
-        "each, as in 1E1P1D, 2E1P2D, 1E1PD, 1EP1D or 1EPD"
+        f"{text!r:.40} is not a topology. Give a count for each role, and name {stages} once "
+        f"each, as in {examples}"
     )
+
+
+def refuse_encoder(topology: str) -> None:
+    """For a text-only model. Raises ConfigError, with the topology to use instead."""
+    if "E" in topology:
+        rest = "".join(
+            f"{count}{role.removeprefix('E')}"
+            for role, count in parse_topology(topology).items()
+            if role != "E"
+        )
+        advice = f"Use {rest} in place of {topology}" if rest else "Use epd.LLM, as 1P1D or 1PD"
+        raise ConfigError(f"The model is text-only, so it has no encode stage. {advice}.")
 
 
 class _Section(BaseModel):
@@ -213,6 +230,13 @@ class Config(_Section):
     @property
     def replicas(self) -> dict[Role, int]:
         return parse_topology(self.topology)
+
+    def for_text_only_model(self) -> Self:
+        """These settings with a topology that has no encoder. One that was given must have none."""
+        if "topology" in self.model_fields_set:
+            refuse_encoder(self.topology)
+            return self
+        return self.model_copy(update={"topology": _TEXT_ONLY_TOPOLOGY})
 
     def role(self, role: Role) -> RoleConfig:
         """A role that is in neither `topology` nor `roles` inherits from its stages' roles."""

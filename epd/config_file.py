@@ -27,13 +27,24 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 }
 
 
-def load_config(path: Path | None = None, **flags: Any) -> Config:
-    """For a command, which needs every stage. Flags override the file; None was not given."""
+def load_config(
+    path: Path | None = None,
+    is_text_only: Callable[[Config], bool] = lambda config: False,
+    /,
+    **flags: Any,
+) -> Config:
+    """The config of a command, which needs every stage that its model has.
+
+    Flags override the file, and a flag of None was not given. `is_text_only` is called only if the
+    topology has no encoder.
+    """
     given = {name: value for name, value in flags.items() if value is not None}
     config = make_config(path, given, lambda key: f"--{key.replace('_', '-')}")
-    if len("".join(config.replicas)) < len("EPD"):
+    stages = set("".join(config.replicas))
+    text_only = "E" not in stages and is_text_only(config)
+    if stages != set("PD" if text_only else "EPD"):
         where = "--topology" if "topology" in given else f"{path}: topology"
-        raise ConfigError(f"{where}: {not_a_topology(config.topology)}.")
+        raise ConfigError(f"{where}: {not_a_topology(config.topology, text_only)}.")
     return config
 
 

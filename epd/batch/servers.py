@@ -22,7 +22,7 @@ _MOST_CONNECTIONS = 512  # within the usual limit on open files
 _TIMEOUT = httpx.Timeout(60, read=None)  # an answer takes as long as the queue before it
 
 
-def run_at(base: str, api_key: str | None, model: str | None, job: Job) -> None:
+def run_at(base: str, api_key: str | None, model: str | None, of_folder: bool, job: Job) -> None:
     headers = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
     tls = httpx.create_ssl_context()  # slow to make, and safe to share
     connect = partial(
@@ -35,7 +35,7 @@ def run_at(base: str, api_key: str | None, model: str | None, job: Job) -> None:
                 cluster, models = (await http.get("/cluster")).json(), await http.get("/v1/models")
             if "error" in cluster:
                 raise Unavailable(cluster["error"]["message"])
-            served = models.json()["data"][0]["id"]
+            served, topology = models.json()["data"][0]["id"], cluster["topology"]
             replicas = max(Counter(w["role"] for w in cluster["workers"] if not w["rank"]).values())
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise Unavailable(
@@ -43,12 +43,14 @@ def run_at(base: str, api_key: str | None, model: str | None, job: Job) -> None:
             ) from None
         if model not in (None, served):
             raise ConfigError(f"{base} serves {served}, not {model}. Leave out MODEL or --url.")
+        if of_folder and "E" not in topology:
+            raise _needs_a_tower(served)
         await job(Client(connect), min(_ENTRIES_A_REPLICA * replicas, _MOST_CONNECTIONS))
 
     asyncio.run(run())
 
 
-def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None:
+def run_here(config: "Config", on_started: Callable[[], None], of_folder: bool, job: Job) -> None:
     """Start workers, and call the server's application in this process, without a socket."""
     import uvloop
 
@@ -67,6 +69,16 @@ def run_here(config: "Config", on_started: Callable[[], None], job: Job) -> None
             entries = 2 * config.max_num_seqs * max(config.replicas.values())
             await job(Client(connect, shares_files=True), min(entries, config.max_queued_requests))
 
-    with deploy(DeploymentSpec(config)) as deployment:
+    spec = DeploymentSpec(config)
+    if of_folder and not spec.family.has_tower:
+        raise _needs_a_tower(config.model)
+    with deploy(spec) as deployment:
         on_started()
         uvloop.run(run())
+
+
+def _needs_a_tower(model: str) -> ConfigError:
+    return ConfigError(
+        f"{model} is text-only, so it cannot answer a folder of images and clips. Give --input a "
+        "file of requests."
+    )

@@ -113,19 +113,21 @@ def _reader(source: Path, flags: dict[str, Any]) -> "Folder | Lines":
 def _runner(source: Path, flags: dict[str, Any]) -> "Callable[[Job], None]":
     from epd.batch.servers import run_at, run_here
     from epd.cli.remote import base_of
+    from epd.cli.settings import command_config
     from epd.cli.signals import stop_on_signals
     from epd.config import Config
-    from epd.config_file import load_config
 
     settings = {name: flags[name] for name in flags if name in Config.model_fields}
     if "url" in flags:
         own = sorted(settings.keys() - {"model", "api_key"})
         _refuse(flags, ("config_file", *own), "is set where the server starts, and not with --url")
         stop_on_signals()
-        return partial(run_at, base_of(flags["url"]), flags.get("api_key"), flags.get("model"))
+        server = base_of(flags["url"]), flags.get("api_key"), flags.get("model")
+        return partial(run_at, *server, source.is_dir())
     if source.is_dir():  # epd writes every URL itself, and a symlink may lead anywhere
         settings["allowed_local_media_path"] = "/"
-    return partial(run_here, load_config(flags.get("config_file"), **settings), stop_on_signals)
+    config = command_config(flags.get("config_file"), **settings)
+    return partial(run_here, config, stop_on_signals, source.is_dir())
 
 
 def _refuse(flags: dict[str, Any], names: tuple[str, ...], reason: str) -> None:

@@ -5,17 +5,20 @@ import json
 from epd.media.sample import red_circle
 
 
-def greeting(url: str, keyed: bool) -> str:
+def greeting(url: str, keyed: bool, text_only: bool = False) -> str:
     key = ' -H "Authorization: Bearer $EPD_API_KEY"' * keyed
     needs = ", with its key in EPD_API_KEY" * keyed
-    image = {"type": "image_url", "image_url": {"url": red_circle(), "detail": "low"}}
-    question = {"type": "text", "text": "What color is the circle?"}
+    if text_only:
+        subject, content = "a question", json.dumps("What is the capital of France?")
+    else:
+        image = {"type": "image_url", "image_url": {"url": red_circle(), "detail": "low"}}
+        question = {"type": "text", "text": "What color is the circle?"}
+        subject = "about a picture of a red circle"
+        content = f"[\n    {json.dumps(image)},\n    {json.dumps(question)}]"
     return f"""
 epd is serving at {url}/v1, and its dashboard is at {url}/
-Ask it about a picture of a red circle{needs}:
+Ask it {subject}{needs}:
 
 curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{{
-  "temperature": 0, "max_tokens": 32, "messages": [{{"role": "user", "content": [
-    {json.dumps(image)},
-    {json.dumps(question)}]}}]}}'
+  "temperature": 0, "max_tokens": 32, "messages": [{{"role": "user", "content": {content}}}]}}'
 """

@@ -22,7 +22,8 @@ Model = Annotated[
 ]
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file; flags override it.")]
 Topology = Annotated[
-    str | None, Option(help="Counts and roles: 2E1P2D, 1E1PD, 1EP1D, 1EPD... [default: 1E1P1D]")
+    str | None,
+    Option(help="Counts and roles: 2E1P2D, 1EP1D, 1EPD... [default: 1E1P1D, or 1P1D if text-only]"),
 ]
 Address = Annotated[str | None, Option(help="A Ray cluster to join, in place of embedding one.")]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")]

@@ -48,11 +48,11 @@ def plan(
     from epd.bench.summary import Limits
     from epd.bench.table import figure
     from epd.bench.workloads import Workload
-    from epd.config_file import load_config
+    from epd.cli.settings import command_config, is_text_only
 
     limits = Limits.from_flags(max_first_token=max_first_token, max_gap=max_gap)
     budget = None if cores is gpus is None else Budget.from_flags(cores=cores, gpus=gpus)
-    config = load_config(config_file, model=model, dtype=dtype, quantization=quantization)
+    config = command_config(config_file, model=model, dtype=dtype, quantization=quantization)
     settings = settings_of(config)
     shape = {"prompt_words": prompt_words, "max_tokens": max_tokens, "picture_size": picture_size}
     given = {k: v for k, v in {"workload": workload, **shape}.items() if v is not None}
@@ -70,7 +70,7 @@ def plan(
     else:
         check_writable(profile_file)
         load = Workload.from_flags(**given)
-        profile = _measure(settings, budget, load)
+        profile = _measure(settings, budget, load, is_text_only(config))
         budget = budget or profile.budget
         if profile_file:
             profile.write(profile_file)
@@ -91,7 +91,9 @@ def plan(
     print(f"Serve {winner.topology} with: epd serve --config {shlex.quote(str(output))}")
 
 
-def _measure(settings: dict[str, Any], budget: "Budget | None", workload: "Workload") -> "Profile":
+def _measure(
+    settings: dict[str, Any], budget: "Budget | None", workload: "Workload", text_only: bool
+) -> "Profile":
     import logging
 
     import uvloop
@@ -102,9 +104,11 @@ def _measure(settings: dict[str, Any], budget: "Budget | None", workload: "Workl
     from epd.cli.signals import stop_on_signals
     from epd.worker.cores import usable_cores
 
+    if text_only and workload.name != "text":
+        raise ConfigError(f"--workload {workload.name} has media, and the model is text-only.")
     if not (budget and budget.gpus):
         budget = Budget(cores=min(budget.count if budget else 256, usable_cores()))
     logging.getLogger(__name__).info("Starting %s, to measure it.", settings["model"])
     stop_on_signals()
-    with trial_server(settings, budget) as trial:
+    with trial_server(settings, budget, text_only) as trial:
         return uvloop.run(measure(trial, settings, budget, workload))

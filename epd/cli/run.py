@@ -43,15 +43,15 @@ def run(
     flags = dict(locals())
     import asyncio
 
+    from epd.cli.settings import command_config
     from epd.cli.signals import stop_on_signals
     from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.config import Config
-    from epd.config_file import load_config
     from epd.frontend.query import Chat, Message, Query, effort_variables
     from epd.llm.inputs import source_of
     from epd.protocol.sampling import SamplingParams
 
-    config = load_config(
+    config = command_config(
         config_file, **{k: v for k, v in flags.items() if k in Config.model_fields}
     )
     sources = [source_of("image", name, name[:200], low_detail) for name in image or ()]

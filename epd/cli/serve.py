@@ -47,16 +47,17 @@ def serve(
     import uvloop
 
     from epd.cli.greeting import greeting
+    from epd.cli.settings import command_config
     from epd.cli.signals import stop_on_signals
     from epd.cluster.deployment import DeploymentSpec, deploy
     from epd.cluster.runtime import own_address
-    from epd.config_file import load_config
     from epd.server.app import Server, bind, url_of
 
-    config = load_config(flags.pop("config_file"), **flags)
+    config = command_config(flags.pop("config_file"), **flags)
 
     async def run_server() -> None:
-        text = greeting(url_of(listener, own_address()), keyed=config.api_key is not None)
+        url, keyed = url_of(listener, own_address()), config.api_key is not None
+        text = greeting(url, keyed, text_only=deployment.router.text_only)
         async with deployment.running() as supervisor:
             on_ready = partial(print, text, flush=True)
             await Server(

@@ -23,8 +23,8 @@ class DeploymentSpec:
     """A config and its model. Whatever is wrong with either is found here, before Ray starts."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config
         self.family = open_model(config.model)
+        self.config = config = config if self.family.has_tower else config.for_text_only_model()
         decoder = self.family.decoder
         for size in (config.tensor_parallel_size, *map(config.ranks, config.roles)):
             decoder.check_ranks(size)

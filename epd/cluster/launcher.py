@@ -51,6 +51,7 @@ class RayLauncher:
         self._dtype: str = config.dtype
         self._dtype_known = asyncio.Event()
         self._dtype_role = max(config.replicas, key=lambda role: "EPD".index(role[-1]))
+        self._unsplit_role = "".join(stage for stage in "EPD" if stage in config.topology)
 
     def lack(self, replicas: Mapping[Role, int], instead: bool) -> str | None:
         demands = self._demands.of_all(replicas)
@@ -133,7 +134,8 @@ class RayLauncher:
         except ray.exceptions.RayError as error:
             raise WorkerLost(
                 f"A worker of role {role} died while it started. If memory ran out, lower "
-                f"kv_cache_bytes or use fewer workers, as with --topology 1EPD. {first_line(error)}"
+                f"kv_cache_bytes or use fewer workers, as with --topology 1{self._unsplit_role}. "
+                f"{first_line(error)}"
             ) from None
         finally:
             for task in (loading, watching):

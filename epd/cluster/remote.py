@@ -56,7 +56,7 @@ class RemoteWorker:
         return counts
 
     async def ping(self) -> None:
-        if self._lost:  # a worker that missed commands stays lost, even if it answers again
+        if self._lost:  # after missing commands it stays lost, even if it answers again
             raise self._lost
         await self.link({}, ())
 
@@ -70,7 +70,7 @@ class RemoteWorker:
             return [link for links in await asyncio.gather(*ranks) for link in links]
 
     async def _flush(self) -> None:
-        # Ray keeps no order among a threaded actor's calls, so only one call is in flight at a time.
+        # Ray keeps no order among a threaded actor's calls, so only one call is in flight.
         # Commands that are sent meanwhile go in the next call.
         async with self._sending:
             commands, self._outbox, sent = self._outbox, [], self.sent

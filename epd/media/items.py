@@ -67,6 +67,7 @@ class Items:
     def __init__(self, family: Family, config: Config, guard: Guard) -> None:
         self._family = family
         self._config = config
+        self.text_only = not family.has_tower
         self._identity = family.checkpoint.identity
         self._fetcher = Fetcher(guard, config.media_fetch_seconds)
         self._images = Images(config.max_image_pixels)
@@ -117,7 +118,10 @@ class Items:
         for modality, most in self._config.limit_mm_per_prompt:
             own = [source for source in sources if source.modality == modality]
             if own and modality not in self._family.slots.values():
-                raise RequestError(f"{own[0].label}: this model takes no {modality}.", own[0].label)
+                cause = "is text-only, and takes" if self.text_only else "takes"
+                raise RequestError(
+                    f"{own[0].label}: this model {cause} no {modality}.", own[0].label
+                )
             if len(own) > most:
                 raise RequestError(
                     f"The request has {len(own)} {modality}s, above the limit of {most} "

@@ -34,6 +34,7 @@ class Router:
         self.traces = Traces()
         self.registry = WorkerRegistry(self.traces, config)
         self.preemptions = 0
+        self.text_only = planner.items.text_only
         self._config = config
 
     def close(self) -> None:

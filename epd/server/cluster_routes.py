@@ -8,6 +8,7 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from epd.cluster.supervisor import Supervisor
+from epd.config import refuse_encoder
 from epd.config_file import load_config
 from epd.errors import ConfigError, RequestError, Unavailable
 from epd.server.connection import read_body
@@ -60,8 +61,11 @@ def cluster_routes(
         if "origin" in request.headers and "json" not in request.headers.get("content-type", ""):
             raise HTTPException(403, "A web page must send JSON, so that the browser asks first.")
         body = ScaleRequest.parse(await read_body(request, _SCALE_BODY_BYTES))
+        text_only = service.router.text_only
         try:
-            topology = load_config(topology=body.topology).topology
+            topology = load_config(None, lambda _: text_only, topology=body.topology).topology
+            if text_only:
+                refuse_encoder(topology)
         except ConfigError as error:
             raise RequestError(str(error).removeprefix("--"), "topology") from None
         await supervisor.scale(topology)

@@ -52,6 +52,7 @@ def dashboard_routes(service: Service, supervisor: Supervisor) -> APIRouter:
         return json_response(
             {
                 "model": service.model,
+                "text_only": service.router.text_only,
                 "topology": supervisor.topology,
                 "workers": workers,
                 "links": [{**link._asdict(), "bytes": n} for link, n in traces.links.items()],

@@ -233,3 +233,13 @@ def test_it_fits_a_phone_in_light_and_dark(server, visit):
     assert brightness("color") - brightness("backgroundColor") > 180
     page.get_by_role("button", name="Dark").click()
     assert brightness("backgroundColor") - brightness("color") > 180
+
+
+def test_a_text_only_model_is_live_and_offers_no_attachment(models, visit):
+    with serve_locally(models("llama").folder, "1P1D") as server:
+        page = visit(server)
+        expect(page.get_by_role("status")).to_have_text("live")
+        expect(page.locator("#attachment")).to_be_hidden()
+        expect(page.get_by_label("Low detail")).to_be_hidden()
+        submit(page, "?")
+        expect(page.locator("#requests tr")).to_contain_text(["done"])

@@ -5,7 +5,8 @@ from epd.models.hub import open_model
 
 SMOLVLM2 = DEFAULT_MODEL
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if __name__ == "__main__":
-    for name in (SMOLVLM2, SMOLVLM):
+    for name in (SMOLVLM2, SMOLVLM, SMOLLM2):
         open_model(name)

@@ -52,7 +52,7 @@ async def measure(
             most = min(budget.cores, 1 + free // worker_bytes)
             for replicas in (replicas for replicas in _REPLICAS if replicas <= most):
                 logger.info("Timing %d workers that share them.", replicas)
-                trial.ask("/cluster/scale", {"topology": f"{replicas}EPD"})
+                trial.ask("/cluster/scale", {"topology": f"{replicas}{worker['role']}"})
                 probe.replicas = replicas
                 await probe.warm_up()
                 with watching_for_others(trial.gateway):
@@ -68,6 +68,7 @@ async def measure(
         gateway_token=gateway_token,
         worker_bytes=worker_bytes,
         memory_bytes=memory_bytes,
+        text_only="E" not in worker["role"],
     )
 
 

@@ -76,6 +76,7 @@ class Profile(Document):
     gateway_token: Cost
     worker_bytes: Count | None = None  # of an unsplit worker on a CPU
     memory_bytes: Count | None = None  # of its host
+    text_only: bool = False  # whether the model has no encode stage
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

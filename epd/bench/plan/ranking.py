@@ -10,10 +10,10 @@ from epd.bench.plan.profile import Budget, Profile
 from epd.bench.plan.queueing import Array, Model
 from epd.bench.summary import Limits
 from epd.bench.workloads import Workload
-from epd.config import Role
+from epd.config import Role, parse_topology
 
 _SHAPES: tuple[tuple[Role, ...], ...] = (("EPD",), ("E", "PD"), ("EP", "D"), ("E", "P", "D"))
-_SHARING_WORKERS = 3  # so many may share any budget, so that 1E1P1D is always a choice
+_TEXT_ONLY_SHAPES: tuple[tuple[Role, ...], ...] = (("PD",), ("P", "D"))
 _EVERY_COUNT = 16  # replica counts up to this are all tried; larger ones go up by about a quarter
 _PROCESS_BYTES = 400 << 20  # about what a worker takes before its weights
 _NEARLY = 0.97  # of a topology's best throughput: more open requests would add only waiting
@@ -33,7 +33,7 @@ class Prediction:
 
     @property
     def is_split(self) -> bool:
-        return "EPD" not in self.topology
+        return len(parse_topology(self.topology)) > 1
 
     @property
     def meets_limits(self) -> bool:
@@ -45,7 +45,7 @@ def rank(profile: Profile, budget: Budget, workload: Workload, limits: Limits) -
     model = Model(profile, budget, workload)
     predictions = [
         prediction
-        for shape in _SHAPES
+        for shape in (_TEXT_ONLY_SHAPES if profile.text_only else _SHAPES)
         for prediction in _predict(model, shape, _fitting(shape, profile, budget), limits)
     ]
     return sorted(predictions, key=lambda p: (p.excess, -float(f"{p.throughput:.3g}"), p.workers))
@@ -65,7 +65,8 @@ def _fitting(shape: Sequence[Role], profile: Profile, budget: Budget) -> Array:
     workers = grid.sum(axis=1)
     fits = grid @ [1 if role == "E" else profile.ranks for role in shape] <= budget.count
     if profile.ranks == 1:
-        fits |= workers <= _SHARING_WORKERS
+        # As many workers as there are stages may share any budget, so a full split is a choice.
+        fits |= workers <= len("".join(shape))
     if profile.worker_bytes and profile.memory_bytes:
         # A tower and a decoder in two workers weigh what they do in one.
         towers = grid @ ["E" in role for role in shape]

@@ -51,11 +51,14 @@ class Trial:
 
 
 @contextmanager
-def trial_server(settings: Mapping[str, Any], budget: Budget) -> Iterator[Trial]:
+def trial_server(
+    settings: Mapping[str, Any], budget: Budget, text_only: bool = False
+) -> Iterator[Trial]:
     """One unsplit replica on loopback. On cores it runs on this host, and on no more than those."""
     key, on_gpu = secrets.token_urlsafe(), budget.device == "GPU"
     env = os.environ | {"EPD_API_KEY": key}
-    config = {**settings, "topology": "1EPD", "roles": {"EPD": {"num_gpus": int(on_gpu)}}}
+    role = "PD" if text_only else "EPD"
+    config = {**settings, "topology": f"1{role}", "roles": {role: {"num_gpus": int(on_gpu)}}}
     if not on_gpu:
         config.pop("address", None)
         env.pop("RAY_ADDRESS", None)

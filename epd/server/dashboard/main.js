@@ -52,10 +52,12 @@ async function refresh() {
     const [state] = await Promise.all([get("dashboard/state"), refreshTrace()]);
     setLocked(false);
     const ready = state.workers.filter((worker) => worker.state === "ready");
-    const serving = [..."EPD"].every((stage) => ready.some(({ role }) => role.includes(stage)));
+    const stages = state.text_only ? ["P", "D"] : ["E", "P", "D"];
+    const serving = stages.every((stage) => ready.some(({ role }) => role.includes(stage)));
     showConnection(serving ? "ready" : "starting", serving ? "live" : "a stage has no worker");
     setText(byId("model"), state.model);
     setText(byId("shape"), state.topology);
+    document.body.classList.toggle("text-only", state.text_only);
     showTopology(state);
     showCharts(state);
     showRequests(state.requests, openId());

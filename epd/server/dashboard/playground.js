@@ -14,7 +14,7 @@ function attach(chosen) {
   const preview = byId("preview");
   if (preview.firstChild) URL.revokeObjectURL(preview.firstChild.src);
   preview.replaceChildren();
-  file = chosen ?? null;
+  file = document.body.classList.contains("text-only") ? null : (chosen ?? null);
   byId("file-name").textContent = file?.name ?? "Drop or choose an image or clip";
   byId("remove").hidden = !file;
   byId("low-detail").disabled = Boolean(file && isClip(file));

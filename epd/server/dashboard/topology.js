@@ -25,7 +25,7 @@ function gateway() {
     "div",
     { class: "worker", "data-worker": "gateway" },
     html("h4", {}, "gateway"),
-    html("dl", {}, fact("Pixels sent", bytes(sent))),
+    html("dl", { class: "media" }, fact("Pixels sent", bytes(sent))),
   );
   return html("div", { class: "stage preprocess gateway" }, html("h3", {}, "plan"), card);
 }
@@ -65,7 +65,7 @@ function card(worker) {
       fact("Queue", worker.running, "Requests that it is working on or has queued"),
       fact("Mean wait", started ? duration((1000 * waited) / started) : "–"),
       worker.kv_usage !== null && fact("KV used", meter(worker.kv_usage)),
-      worker.role !== "D" && fact("Cache", bytes(worker.encoder_cache_bytes), "Embeddings kept"),
+      worker.role !== "D" && fact("Cache", bytes(worker.encoder_cache_bytes), "Embeddings kept", "media"),
       worker.stages.encode && fact("Part hits", hits(worker.stages.encode)),
       worker.kv_usage !== null &&
         fact("Prefix hits", hits(worker.stages.prefill ?? worker.stages.decode)),
@@ -74,7 +74,8 @@ function card(worker) {
   );
 }
 
-const fact = (name, value, title) => html("div", { title }, html("dt", {}, name), html("dd", {}, value));
+const fact = (name, value, title, kind) =>
+  html("div", { title, class: kind }, html("dt", {}, name), html("dd", {}, value));
 
 const meter = (share) => [
   percent(share),
