@@ -46,7 +46,7 @@ class Interrupted(EpdError):
 
 
 class Preempted(Interrupted):
-    """The request had to give way: the KV pool was full, or its worker was wanted."""
+    """The request had to give way: the KV pool was full, or its worker was needed elsewhere."""
 
 
 class WorkerLost(Interrupted):
@@ -96,5 +96,5 @@ class UnknownVersion(HandoverError):
 
 
 def first_line(error: object) -> str:
-    """Of another library's error, whose later lines are mostly a traceback."""
+    """The start of another library's error message. Later lines are mostly a traceback."""
     return str(error).strip().partition("\n")[0]

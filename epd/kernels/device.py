@@ -26,7 +26,7 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64)
 
 
 class Download:
-    """Copies on their way to the host, behind the work that is queued now and ahead of the rest."""
+    """Copies to the host. They wait for the work that is queued now, and not for later work."""
 
     def __init__(self, device: torch.device, *tensors: Tensor) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # pinned
@@ -49,9 +49,9 @@ def finish(device: torch.device) -> None:
 
 @contextmanager
 def guarded(device: torch.device) -> Iterator[None]:
-    """If the block fails, none of its work is still queued, so its memory may be reused.
+    """If the body fails, wait until the device has ended its work, so that memory may be reused.
 
-    Raises OutOfMemory, after which the device still works, or WorkerLost if it does not.
+    Raises OutOfMemory, after which the device still works, or WorkerLost if the device has failed.
     """
     try:
         yield
@@ -64,7 +64,7 @@ def guarded(device: torch.device) -> Iterator[None]:
             raise WorkerLost(f"its GPU failed: {fault}") from error
         if not isinstance(error, torch.OutOfMemoryError):
             raise
-        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        traceback.clear_frames(error.__traceback__)  # the frames hold the activations
         raise OutOfMemory(
             "The GPU ran out of memory for this request. Send less, or lower "
             "--gpu-memory-utilization to leave more room beside the KV pool."

@@ -49,16 +49,19 @@ class ExpertWeights:
 
 
 class Kernels:
-    """Weights, KV and embeddings are stored in `dtype`; what flows between calls is `compute`."""
+    """Weights, KV and embeddings are stored in `dtype`, and activations are in `compute`."""
 
     name = "torch"
-    replayable = False  # whether attention learns its contexts from tensors alone, as a graph must
+    # Whether a CUDA graph can replay a step. For that, kernels must read each sequence's length and
+    # blocks from tensors, and never from Python values.
+    replayable = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.compute = dtype
-        self.pace: Callable[[], None] = lambda: None  # called within long work, to retake threads
+        # A tower calls this between its products, so that the worker can adjust its thread count.
+        self.pace: Callable[[], None] = lambda: None
 
     def place(self, weight: Tensor) -> Tensor:
         """A small weight, such as a norm's, ready to combine with activations."""
@@ -94,7 +97,7 @@ class Kernels:
         return lambda indices: table[indices].to(self.compute)
 
     def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
-        """Embeddings that are the output's weights too, and are held once."""
+        """For an embedding table that is also the output head's weight. It is held only once."""
         table = self.place(table)
         return table.__getitem__, with_residual(lambda x: F.linear(x, table))
 

@@ -28,7 +28,7 @@ def fastest_dtype(device: torch.device) -> str:
 
 
 def tower_kernels(device: torch.device, dtype: torch.dtype, int8: bool = False) -> Kernels:
-    """For products of many rows, where oneDNN alone can use Intel's matrix units."""
+    """A tower multiplies many rows at once, and only oneDNN can use Intel's AMX units for that."""
     if device.type == "cpu" and dtype == torch.bfloat16 and cpu_has_amx() and not int8:
         return torch_kernels(device, dtype)
     return decoder_kernels(device, dtype, int8)

@@ -27,7 +27,7 @@ class Weights:
     def read(self, name: str, *shape: int) -> "Tensor":
         """The tensor, which must have `shape`.
 
-        It maps the file: a slice of it reads only those bytes, and what is kept must be a copy.
+        The tensor maps the file, so a slice of it reads only its own bytes. Copy what you keep.
         """
         tensor = self._map(name)
         if tensor.shape != shape:

@@ -31,8 +31,8 @@ def open_model(model: str) -> Family:
         with suppress(ModelError):  # perhaps an interrupted download
             return _open(Checkpoint(model, Path(config).parent))
 
-    # The weights come last: a model that we cannot run costs no gigabytes, and a cache that has
-    # the weights has the rest.
+    # The weights are downloaded last. So a model that epd cannot run costs no gigabytes, and a
+    # cache that has the weights is sure to have the other files.
     checkpoint = Checkpoint(model, _download(model, ["*.json", "*.jinja"]))
     family_class(checkpoint)(checkpoint)
     _download(model, checkpoint.weight_filenames())

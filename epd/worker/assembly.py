@@ -46,39 +46,38 @@ from epd.worker.sizing import (
 
 
 @fitting(SHARE_TOO_SMALL)
-def assemble(family: Family, config: Config, context: RankContext) -> tuple[Pipeline, Capacity]:
+def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipeline, Capacity]:
     """For rank 0. An encoder loads only the vision tower, and the other stages only the decoder."""
-    transfers = _open_transfers(config, context)
+    transfers = _open_transfers(config, rank)
     vision = cache = language = kv_tokens = None
     kernel_names, reserve = [], MemoryReserve()
-    if "E" in context.role:
-        kernels = tower_kernels(context.device, context.dtype, config.quantization == "int8")
+    if "E" in rank.role:
+        kernels = tower_kernels(rank.device, rank.dtype, config.quantization == "int8")
         vision = Vision(
             family.load_tower(family.weights(), kernels),
             kernels,
             PixelInbox(BufferPool(config.pixel_ring_bytes), transfers),
-            max_batch_tokens=64 if context.on_cpu else 2048,  # a CPU gains nothing from more
+            max_batch_tokens=64 if rank.on_cpu else 2048,  # a CPU gains nothing from more
         )
         kernel_names.append(kernels.name)
         batch = family, config.mm_processor_kwargs, vision.tower, vision.max_batch_tokens
-        reserve = MemoryReserve(work=(partial(largest_batch, *batch, context.device),))
-    if context.role != "D":
+        reserve = MemoryReserve(work=(partial(largest_batch, *batch, rank.device),))
+    if rank.role != "D":
         width, model = family.decoder.embedding_width, family.checkpoint.identity
         cache = EncoderCache(
-            cache_bytes(family, config, context), width, context.dtype, context.device, model
+            cache_bytes(family, config, rank), width, rank.dtype, rank.device, model
         )
         transfers.register(cache.region)
         reserve = replace(reserve, cache=cache)
-    if context.role == "E":
-        room_for_kv(
-            config, context.role, memory_of(config, context, reserve)
-        )  # it has none, but must fit
+    if rank.role == "E":
+        # An encoder has no KV, but this also raises if what it has loaded is over its budget.
+        room_for_kv(config, rank.role, memory_of(config, rank, reserve))
     else:
-        language = _language(family, config, context, transfers, reserve)
-        kv_tokens = language.engine.cache.capacity(largest_chunk(family, config, context))
+        language = _language(family, config, rank, transfers, reserve)
+        kv_tokens = language.engine.cache.capacity(largest_chunk(family, config, rank))
         kernel_names.append(language.engine.runner.decoder.kernels.name)
     pipeline = Pipeline(
-        context.role,
+        rank.role,
         transfers,
         config.lease_seconds,
         time.monotonic,
@@ -92,24 +91,23 @@ def assemble(family: Family, config: Config, context: RankContext) -> tuple[Pipe
 
 
 @fitting(SHARE_TOO_SMALL)
-def assemble_follower(family: Family, config: Config, context: RankContext) -> Follower:
+def assemble_follower(family: Family, config: Config, rank: RankContext) -> Follower:
     """For every other rank, while rank 0 runs `assemble`."""
-    transfers = _open_transfers(config, context)
-    runner, region, _ = _load_shard(family, config, context, transfers, MemoryReserve())
+    transfers = _open_transfers(config, rank)
+    runner, region, _ = _load_shard(family, config, rank, transfers, MemoryReserve())
     return Follower(runner, region, transfers)
 
 
-def _open_transfers(config: Config, context: RankContext) -> Transfers:
-    enter = (
-        partial(torch.cuda.set_device, context.device) if context.device.type == "cuda" else None
-    )
+def _open_transfers(config: Config, rank: RankContext) -> Transfers:
+    enter = partial(torch.cuda.set_device, rank.device) if rank.device.type == "cuda" else None
     transfers = Transfers(
-        context.id, config.transport, config.lease_seconds, time.monotonic, enter_gpu=enter
+        rank.id, config.transport, config.lease_seconds, time.monotonic, enter_gpu=enter
     )
-    if transfers.transports.nixl:  # enough to take a fast link about as long as a poll
-        nbytes = (8 if context.on_cpu else 64) << 20
+    if transfers.transports.nixl:
+        # Large enough that a read over a fast link takes about as long as one poll.
+        nbytes = (8 if rank.on_cpu else 64) << 20
         transfers.measure_links(
-            region_of(torch.empty(1, nbytes, dtype=torch.uint8, device=context.device))
+            region_of(torch.empty(1, nbytes, dtype=torch.uint8, device=rank.device))
         )
     return transfers
 
@@ -117,20 +115,19 @@ def _open_transfers(config: Config, context: RankContext) -> Transfers:
 def _language(
     family: Family,
     config: Config,
-    context: RankContext,
+    rank: RankContext,
     transfers: Transfers,
     reserve: MemoryReserve,
 ) -> Language:
     model, checkpoint = family.decoder, family.checkpoint
-    runner, region, descriptors = _load_shard(family, config, context, transfers, reserve)
-    peers = [
-        PeerRegion(descriptors[rank], context.ranks, rank) for rank in range(1, context.ranks.size)
-    ]
+    runner, region, descriptors = _load_shard(family, config, rank, transfers, reserve)
+    peers = [PeerRegion(descriptors[n], rank.ranks, n) for n in range(1, rank.ranks.size)]
     cache = CacheManager(model.cache_groups, runner.blocks)
-    scheduler = Scheduler(cache, config.max_num_seqs, config.step_tokens(context.on_cpu))
+    scheduler = Scheduler(cache, config.max_num_seqs, config.step_tokens(rank.on_cpu))
     grammars = GrammarCompiler(Vocabulary(checkpoint, model.vocab_size))
+    grammars.warm_up()
     table = reserve.cache.table if reserve.cache else None
-    engine = Engine(scheduler, runner, grammars, table, runs_ahead=not context.on_cpu)
+    engine = Engine(scheduler, runner, grammars, table, runs_ahead=not rank.on_cpu)
     exchange = KvExchange(runner, checkpoint.identity, [region, *peers], transfers)
     return Language(engine, exchange, peers)
 
@@ -138,20 +135,20 @@ def _language(
 def _load_shard(
     family: Family,
     config: Config,
-    context: RankContext,
+    rank: RankContext,
     transfers: Transfers,
     reserve: MemoryReserve,
 ) -> tuple[Runner, LocalRegion, list[MemoryDescriptor]]:
     """This rank's share of the decoder and its cache pools, and where every rank's pools lie."""
-    kernels = decoder_kernels(context.device, context.dtype, config.quantization == "int8")
-    ranks = context.ranks
+    kernels = decoder_kernels(rank.device, rank.dtype, config.quantization == "int8")
+    ranks = rank.ranks
     decoder = Decoder(family.decoder, family.weights(), kernels, ranks)
-    graphs = _graphs(config, context, decoder)
-    widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # the others reuse its memory
+    graphs = _graphs(config, rank, decoder)
+    widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # smaller graphs reuse its memory
     step = partial(
-        largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(context.on_cpu)
+        largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(rank.on_cpu)
     )
-    blocks = cache_blocks(family, config, context, replace(reserve, work=(*reserve.work, step)))
+    blocks = cache_blocks(family, config, rank, replace(reserve, work=(*reserve.work, step)))
     offers = ranks.all_gather(blocks)
     with fitting(SHARE_TAKEN):
         runner = Runner(
@@ -159,7 +156,7 @@ def _load_shard(
         )
     warm_up = StepInput(runner.in_every_group(SequenceSlice(0, 1, [0])), [0], [], [0])
     runner.forward(warm_up, None)  # so that no request waits for its code to be paged in
-    finish(context.device)
+    finish(rank.device)
     transfers.register(region := region_of(runner.memory))
     if any(ranks.all_gather(region.descriptor.staged)):
         transfers.stage()
@@ -170,8 +167,8 @@ def _load_shard(
     return runner, region, [descriptor for descriptor, _ in gathered]
 
 
-def _graphs(config: Config, context: RankContext, decoder: Decoder) -> Graphs | None:
-    if not (context.gpu and "D" in context.role and context.gpu.can_capture(decoder.kernels)):
+def _graphs(config: Config, rank: RankContext, decoder: Decoder) -> Graphs | None:
+    if not (rank.gpu and "D" in rank.role and rank.gpu.can_capture(decoder.kernels)):
         return None
-    sizes = buckets(min(config.max_num_seqs, config.step_tokens(context.on_cpu)))
-    return Graphs(context.gpu.capture, sizes, blocks_for(decoder.config.context))
+    sizes = buckets(min(config.max_num_seqs, config.step_tokens(rank.on_cpu)))
+    return Graphs(rank.gpu.capture, sizes, blocks_for(decoder.config.context))

@@ -15,7 +15,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Of a rank's device. What is free plays no part: that depends on who loaded first."""
+    """A rank's device. Free memory is left out, since it depends on which worker loaded first."""
 
     total: int
     used: int  # by this rank: its weights, and its encoder cache and pixel ring
@@ -24,7 +24,7 @@ class Memory:
 
 
 def usable_memory(limit: Path = _CONTAINER_LIMIT) -> int:
-    """The host's, or its container's limit if that is less."""
+    """The host's memory, or the container's limit if that is less."""
     total: int = psutil.virtual_memory().total
     try:
         return min(total, int(limit.read_text()))
@@ -33,7 +33,7 @@ def usable_memory(limit: Path = _CONTAINER_LIMIT) -> int:
 
 
 def room_for_kv(config: Config, role: Role, memory: Memory) -> int:
-    """Raises ConfigError if what the rank has loaded is already above its budget."""
+    """Bytes for the cache pools. Raises ConfigError if the rank is already above its budget."""
     own = config.role(role).memory_bytes
     needed = memory.used + memory.workspace + (0 if role == "E" else config.kv_cache_bytes or 0)
     if memory.gpu_share is not None:

@@ -22,14 +22,14 @@ def usable_cores() -> int:
 
 
 class CoreShare:
-    """A busy worker locks one byte of a file that all share, and counts the others' locks.
+    """A busy worker locks one byte of a file that all workers share, and counts the others' locks.
 
     Threads that outnumber the cores wait for each other at every barrier, and a fixed split would
     idle most cores while one stage has all the work. The kernel drops a dead worker's lock.
     """
 
     def __init__(self, path: Path, cores: int, ranks: int = 1, most: float | None = None) -> None:
-        """A worker's share is divided among its `ranks`, of which each takes at `most` so many."""
+        """A worker's share of the cores is divided among its `ranks`. Each takes `most` at most."""
         self._file = path.open("ab", buffering=0)
         self._cores = cores
         self._ranks = ranks

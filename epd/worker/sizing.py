@@ -45,58 +45,59 @@ class MemoryReserve:
 
 @contextmanager
 def fitting(message: str) -> Iterator[None]:
+    """Turn a lack of memory into a ConfigError. `message` is for a GPU's memory."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise ConfigError(message) from error
     except (MemoryError, OSError, RuntimeError) as error:
-        # On a CPU torch has no class for it, but quotes the system's words as mmap does.
+        # On a CPU torch raises a plain RuntimeError, with the system's message for ENOMEM.
         if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
             raise ConfigError(_HOST_FULL) from error
         raise
 
 
-def cache_bytes(family: Family, config: Config, context: RankContext) -> int:
-    """Of the encoder cache. By default it holds any one request of ordinary length."""
+def cache_bytes(family: Family, config: Config, rank: RankContext) -> int:
+    """The size of the encoder cache. By default it holds any one request of ordinary length."""
     if not family.has_tower:
         return 0
     tokens = min(config.max_model_len or family.decoder.context, _CACHED_TOKENS)
-    needed = tokens * family.decoder.embedding_width * context.dtype.itemsize
+    needed = tokens * family.decoder.embedding_width * rank.dtype.itemsize
     return config.encoder_cache_bytes or max(needed, _CACHE_BYTES)
 
 
-def memory_of(config: Config, context: RankContext, reserve: MemoryReserve) -> Memory:
-    if gpu := context.gpu:
+def memory_of(config: Config, rank: RankContext, reserve: MemoryReserve) -> Memory:
+    if gpu := rank.gpu:
         workspace = gpu.peak(reserve.work) + gpu.uncounted
         return Memory(gpu.total, gpu.used(), gpu.share, workspace)
     # The pools are not resident yet, so they count by their size.
     cache = reserve.cache.nbytes if reserve.cache else 0
-    pools = cache + ("E" in context.role and config.pixel_ring_bytes)
+    pools = cache + ("E" in rank.role and config.pixel_ring_bytes)
     resident = psutil.Process().memory_info()
     used = resident.rss - getattr(resident, "shared", 0) + pools
     return Memory(usable_memory(), used, None)
 
 
-def largest_chunk(family: Family, config: Config, context: RankContext) -> int:
-    """Of one sequence in one step. A bidirectional image runs whole, whatever a step's budget."""
-    tokens = config.step_tokens(context.on_cpu)
+def largest_chunk(family: Family, config: Config, rank: RankContext) -> int:
+    """The most tokens of one sequence in a step. A bidirectional image is never split."""
+    tokens = config.step_tokens(rank.on_cpu)
     return max(tokens, _LARGEST_BIDIRECTIONAL_IMAGE) if family.decoder.bidirectional else tokens
 
 
 def cache_blocks(
-    family: Family, config: Config, context: RankContext, reserve: MemoryReserve
+    family: Family, config: Config, rank: RankContext, reserve: MemoryReserve
 ) -> dict[str, int]:
     """The size of each cache group's pool."""
-    model, itemsize = family.decoder, context.dtype.itemsize
-    block_bytes = {g: g.block_bytes(context.ranks.size, itemsize) for g in model.cache_groups}
-    room = room_for_kv(config, context.role, memory_of(config, context, reserve))
-    longest, chunk = config.max_model_len or model.context, largest_chunk(family, config, context)
+    model, itemsize = family.decoder, rank.dtype.itemsize
+    block_bytes = {g: g.block_bytes(rank.ranks.size, itemsize) for g in model.cache_groups}
+    room = room_for_kv(config, rank.role, memory_of(config, rank, reserve))
+    longest, chunk = config.max_model_len or model.context, largest_chunk(family, config, rank)
     demand = Demand(config.max_num_seqs, longest, chunk)
     sizes = pool_sizes(block_bytes, room, demand, fill=bool(config.kv_cache_bytes))
     for group, nbytes in block_bytes.items():
         if sizes[group.name] < layout_of(group).peak(1, 1):
             raise ConfigError(
-                f"{context.id} has no room for a KV block of {nbytes:,} bytes. Raise "
+                f"{rank.id} has no room for a KV block of {nbytes:,} bytes. Raise "
                 "kv_cache_bytes or its share of memory."
             )
     return sizes

@@ -15,7 +15,7 @@ SETTINGS = {
     "grammar": {"seed": 5, "grammar": LLMatcher.grammar_from_regex("([a-c][0-9]){30}")},
 }
 # One model for each kind of cache.
-MODELS = ["qwen3"]
+MODELS = ["qwen3", "qwen3_5"]
 
 
 def run(model, kind, **options):

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Vocabulary:
-    """The tokens as bytes. It is built on first use, since many servers never see a grammar."""
+    """The tokens as bytes, built on first use."""
 
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self._checkpoint = checkpoint
@@ -87,6 +87,13 @@ class GrammarCompiler:
     @property
     def has_finished(self) -> bool:
         return bool(self._finished)
+
+    def warm_up(self) -> None:
+        """Build the vocabulary now: llguidance holds the GIL for that, which would stall steps.
+
+        If it cannot be built, only the requests with a grammar will fail.
+        """
+        self._threads.submit(lambda: self._vocabulary.tokenizer).exception()
 
     def compile(self, request_id: str, grammar: str, output: Sequence[int]) -> GrammarMatcher:
         """A matcher that has followed `output`. Do not use it before `take_finished` names it."""
