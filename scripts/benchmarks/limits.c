@@ -1,7 +1,7 @@
 // What this machine can do at best, for kernels.py to compare with.
 #include <omp.h>
 
-#include "../../epd/kernels/native/vector.h"
+#include "../../epd/kernels/cpu/vector.h"
 
 #define CHAINS 12
 #define STREAMS 4

@@ -10,7 +10,7 @@ from epd.errors import ConfigError
 from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.cpu.build import load_library
 from epd.kernels.cpu.kernels import NativeKernels
-from epd.kernels.cpu.structs import variant_flags
+from epd.kernels.cpu.structs import SOURCES, variant_flags
 from epd.kernels.ops import AttentionOptions, Cache, CacheLayer, Rotation, Value
 from epd.kernels.program import Program
 from epd.kernels.reference import ACTIVATIONS, Kernels
@@ -19,36 +19,11 @@ from epd.layers.graph import Graph
 from epd.layers.ranks import Ranks
 from epd.layers.rope import Rope
 from epd.protocol.prompt import Span
-from tests.support.cpu import lesser_arch_names, lesser_arches
+from tests.support.cpu import TOLERANCE, assert_close, on_the_int8_grid, random, threads
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
 ROPE = Rope(16, 1e4)
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
-
-
-def builds():
-    """This CPU's own build, and each lesser instruction set that it can also run."""
-    for dtype in TOLERANCE:
-        yield pytest.param((dtype, "native"), id=f"{dtype}-native")
-        for arch in lesser_arch_names():
-            yield pytest.param((dtype, arch), id=f"{dtype}-{arch}", marks=pytest.mark.slow)
-
-
-@pytest.fixture(scope="module", params=list(builds()))
-def native(request):
-    return NativeKernels(*request.param)
-
-
-def random(*shape, dtype=torch.float32):
-    """Values that `dtype` holds exactly, in float32."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator).to(dtype).float()
-
-
-def assert_close(actual, expected, dtype):
-    tolerance = TOLERANCE[dtype]
-    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
 @given(
@@ -68,18 +43,6 @@ def test_native_products_equal_the_reference(native, rows, inputs, outputs, extr
         lambda k: k.gated_linear(gate, up, both),
     ):
         assert_close(build(native)(x, residual), build(REFERENCE)(x, residual), torch.float32)
-
-
-@pytest.fixture(scope="module", params=["native", *lesser_arches()])
-def int8(request):
-    return NativeKernels(torch.float32, request.param, int8=True)
-
-
-def on_the_int8_grid(*shape):
-    """Rows that int8 holds exactly, each at a scale of its own."""
-    steps = (random(*shape) * 40).round().clamp(-127, 127)
-    steps[..., 0] = 127
-    return steps * 2.0 ** (random(*shape[:-1], 1).round() - 9)
 
 
 @given(
@@ -265,5 +228,17 @@ def test_without_a_compiler_the_decoder_takes_the_torch_path_and_says_so(monkeyp
 @pytest.mark.parametrize("arch", ["skylake-avx512", "cooperlake", "alderlake"])
 @pytest.mark.parametrize("quantised", [False, True])
 def test_the_products_compile_for_instruction_sets_that_this_cpu_may_lack(arch, quantised):
-    files = ["attention.c", "flash.c", "linear.c"]
-    assert load_library(files, variant_flags(torch.bfloat16, quantised), arch).linear
+    assert load_library(SOURCES, variant_flags(torch.bfloat16, quantised), arch).linear
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(1, 8), (2, 4), (1, 7)])
+def test_threads_that_divide_a_kv_heads_queries_change_no_bit(native, kv_heads, group):
+    batch = PagedBatch([SequenceSlice(300, 1, range(19))], CPU)
+    pool, angles = random(19, kv_heads, 2, 16, 64).to(native.dtype), random(1, 32)
+    results = []
+    for count in (1, 2, 3, 11):
+        qkv = random(1, kv_heads * (group + 2) * 64)
+        with threads(count):
+            rotation = Rotation(angles.cos(), angles.sin())
+            results.append(native.paged_attention(qkv, rotation, pool, batch))
+    assert all(torch.equal(each, results[0]) for each in results)

@@ -1,5 +1,6 @@
 """Memory in huge pages. A step reads all weights and KV, and would miss on every small page."""
 
+import math
 import mmap
 from contextlib import suppress
 
@@ -21,10 +22,11 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy."""
-        size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """No memory is handed out twice, so it is still as the system zeroed it."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        size = nbytes + -nbytes % _ALIGNMENT
         if size > len(self._free):
             self._free = huge_pages(max(size, _CHUNK_BYTES))
-        own, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        own, self._free = self._free[:nbytes], self._free[size:]
+        return own.view(dtype).view(shape)

@@ -127,10 +127,11 @@ INLINE void attend(const Pool *l, const float *q, float *out, const int group, c
     attend_sized(l, q, out, group, table, kv_head, first, context, l->head_dim);
 }
 
-static void attend_row(const Pool *l, const float *q, float *out, const i64 *table, i64 kv_head,
-                       i64 first, i64 context) {
-  const i64 shared = l->heads / l->kv_heads, size = GROUP * l->head_dim;
-  for (i64 left = shared; left > 0; left -= GROUP, q += size, out += size) switch (left) {
+// One token's attention, for so many of the query `heads` that share `kv_head`.
+static void attend_row(const Pool *l, const float *q, float *out, i64 heads, const i64 *table,
+                       i64 kv_head, i64 first, i64 context) {
+  const i64 size = GROUP * l->head_dim;
+  for (i64 left = heads; left > 0; left -= GROUP, q += size, out += size) switch (left) {
       case 1: attend(l, q, out, 1, table, kv_head, first, context); break;
       case 2: attend(l, q, out, 2, table, kv_head, first, context); break;
       case 3: attend(l, q, out, 3, table, kv_head, first, context); break;
@@ -188,16 +189,19 @@ void run_attention(Team *team, const Op *op, const Step *step, char *scratch) {
   }
 
   const i64 shared = heads / c->heads, most = MAX(MIN(RUN, MOST_QUERIES / shared), 1);
-  SHARE_OUT(team, i, step->rows * c->heads) {
-    const i64 r = i / c->heads, kv_head = i % c->heads;
+  // With few rows and KV heads, threads would idle. Then they divide a KV head's query heads.
+  const i64 pairs = step->rows * c->heads, parts = MIN((team->threads - 1) / pairs + 1, shared);
+  SHARE_OUT(team, i, pairs * parts) {
+    const i64 r = i / parts / c->heads, kv_head = i / parts % c->heads, part = i % parts;
     const i64 rows = run_from(c->owners, step->rows, r, most);
     const Pages pages = {&pool, c->tables + c->owners[r] * c->table_width, kv_head};
     const float *q = qkv + r * width + kv_head * shared * dim;
     float *o = out + (r * heads + kv_head * shared) * dim;
+    const i64 from = shared * part / parts, to = shared * (part + 1) / parts;
     if (rows == 1)
-      attend_row(&pool, q, o, pages.table, kv_head, first_visible(a, c->indices[r]),
-                 last_visible[r] + 1);
-    if (rows <= 1) continue;
+      attend_row(&pool, q + from * dim, o + from * dim, to - from, pages.table, kv_head,
+                 first_visible(a, c->indices[r]), last_visible[r] + 1);
+    if (rows <= 1 || part) continue;
     Queries many = {rows * shared, dim, a->scale};
     many.fetch = fetch_from_pages, many.source = &pages;
     for (i64 n = 0; n < many.count; n++) {

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
   float *const *buffers;  // each [rows, width], and contiguous
   const Cache *caches;
+  char *workspace;  // shared by the threads, for an operation's intermediate results
   i64 rows;
 } Step;
 
@@ -31,28 +32,6 @@ typedef struct Op {
   i64 cache, layer;
 } Op;
 
-enum { PLAIN, GELU_TANH, QUICK_GELU, SILU, SIGMOID };
-
-typedef struct {
-  const void *weight;
-  const float *scale, *bias;  // ordered and padded like the weight's outputs, or null
-  i64 inputs, outputs, activation;
-  i64 gated;  // if so, panels alternate between gate and value: y = activation(gate) * value
-} Matrix;
-
-// y = activation(norm(x) W' + bias) + residual. `y` may be `residual`.
-typedef struct {
-  const Matrix *matrix;
-  const float *x, *residual;
-  float *y;
-  i64 rows;
-  const Matrix *next;  // the matrix that the team multiplies by afterwards, or null
-  const float *gain;  // of an RMS norm, or null for none
-  float eps;
-} Product;
-
-i64 scratch_bytes(i64 inputs);  // for each thread
-void team_multiply(Team *team, const Product *p, char *scratch);
 void normalise(const float *x, const float *gain, float *y, i64 width, float eps);
 
 // Turn the pairs (i, i + half) at the start of each of `count` heads.

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from ctypes import c_int64
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from epd.kernels.batch import PagedBatch
 from epd.kernels.cpu.arena import Arena, huge_pages
-from epd.kernels.cpu.matrix import FUSED, PackedLinear
+from epd.kernels.cpu.matrix import FUSED, PackedExperts, PackedLinear
 from epd.kernels.cpu.program import merge_into_calls
 from epd.kernels.cpu.structs import address, load_kernels
 from epd.kernels.ops import (
@@ -17,13 +18,29 @@ from epd.kernels.ops import (
     AttentionOptions,
     Cache,
     CacheLayer,
+    Caches,
     Call,
+    DeltaRule,
+    DeltaRuleWeights,
+    Experts,
     Linear,
     Op,
     Rotation,
+    RoutedMlps,
+    Routing,
     Value,
 )
-from epd.kernels.reference import ACTIVATIONS, CAUSAL, Activation, Kernels, Lookup, with_residual
+from epd.kernels.reference import (
+    ACTIVATIONS,
+    CAUSAL,
+    Activation,
+    ExpertWeights,
+    Kernels,
+    Lookup,
+    with_residual,
+)
+
+_ONLY_LAYER = CacheLayer("", 0)
 
 
 class NativeKernels(Kernels):
@@ -90,15 +107,48 @@ class NativeKernels(Kernels):
         _, kv_heads, _, _, head_dim = kv.shape
         inputs = qkv, rotation.cos, rotation.sin
         out = Value(qkv.shape[1] - 2 * kv_heads * head_dim * options.stores)
-        values = tuple(Value(tensor.shape[1]) for tensor in inputs)
-        op = Attention(values, (out,), CacheLayer("", 0), head_dim, options)
-        [call] = self.compile([op], [out])
-        if not isinstance(call, Call):
+        op = Attention(_values(*inputs), (out,), _ONLY_LAYER, head_dim, options)
+        result = self._run_alone(op, inputs, {"": Cache(kv[:, :, None], batch)})
+        if result is None:
             return super().paged_attention(qkv, rotation, kv, batch, options)
-        return call.function({"": Cache(kv[:, :, None], batch)}, inputs)[0]
+        return result
+
+    def delta_rule(
+        self, projected: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: PagedBatch
+    ) -> Tensor:
+        out = Value(weights.value_heads * weights.value_dim)
+        op = DeltaRule(_values(projected), (out,), _ONLY_LAYER, weights)
+        result = self._run_alone(op, [projected], {"": Cache(states[:, :, None], batch)})
+        if result is None:
+            return super().delta_rule(projected, weights, states, batch)
+        return result
+
+    def experts(
+        self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
+    ) -> RoutedMlps:
+        if activation not in FUSED:
+            return super().experts(experts, activation, routing)
+        mlps = [
+            (self._pack([e.gate, e.up], None, activation), self._pack([e.down], None, "none"))
+            for e in experts
+        ]
+        return PackedExperts(mlps, routing, self._run_experts)
 
     def compile(self, ops: Sequence[Op], results: Sequence[Value]) -> Sequence[Op]:
         return merge_into_calls(self._c, ops, results)
 
     def _pack(self, weights: list[Tensor], bias: Tensor | None, activation: str) -> PackedLinear:
         return PackedLinear(self._c, self._arena, weights, bias, activation, self._weight_dtype)
+
+    def _run_experts(self, mlps: PackedExperts, x: Tensor, router_logits: Tensor) -> Tensor:
+        op = Experts(_values(x, router_logits), _values(x), mlps)
+        return cast(Tensor, self._run_alone(op, [x, router_logits], {}))
+
+    def _run_alone(self, op: Op, inputs: Sequence[Tensor], caches: Caches) -> Tensor | None:
+        """Run `op` as a program of its own. None if C does not cover its sizes."""
+        [call] = merge_into_calls(self._c, [op], op.outputs)
+        return call.function(caches, inputs)[0] if isinstance(call, Call) else None
+
+
+def _values(*tensors: Tensor) -> tuple[Value, ...]:
+    return tuple(Value(tensor.shape[1]) for tensor in tensors)

@@ -1,17 +1,9 @@
 // y = x W' on packed weights, with the norm that comes before it and the activation after.
-//
-// W is packed as [panel][in / DEPTH][LANES][DEPTH]: a panel holds LANES outputs, and is read front
-// to back. A tile is PANELS panels, so that a thread streams from several places at once, which
-// memory serves faster than one. Each output sums its inputs in the same order whatever the batch.
-#include "dot.h"
-#include "kernels.h"
+#include "linear.h"
 
-#define PANELS 4
 #define ROWS 6  // with PANELS, as many sums as stay in registers
-#define STEP (4 * DEPTH)  // inputs a turn of the inner loop; a row is padded to whole ones
 #define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
 #define FEWEST_ROWS 24  // in a block, or the weights would be read too often
-#define MOST_ROWS 192
 #define WANTED_BYTES (256 << 10)  // of the next matrix, for a thread that would otherwise idle
 // How far ahead a product of one or two rows fetches its weights, and into which cache. These
 // were the best on a Zen 4 and on a Zen 3.
@@ -23,17 +15,10 @@ int panel_depth(void) { return DEPTH; }
 int panel_step(void) { return STEP; }
 int tile_panels(void) { return PANELS; }
 
-// Rows of x as the products read them: normalised, converted and padded.
-typedef struct {
-  input *x;
-  i64 first, rows, depth, stride;
-  float scales[MOST_ROWS];
-} Block;
-
 // An odd number of cache lines, so that the rows do not compete for the same sets of the cache.
 static i64 stride_of(i64 inputs) { return ((inputs * sizeof(input) + 63) / 64 | 1) * 64; }
 
-static i64 block_rows(i64 inputs) {
+i64 block_rows(i64 inputs) {
   return MIN(MAX(BLOCK_BYTES / stride_of(inputs) / ROWS * ROWS, FEWEST_ROWS), MOST_ROWS);
 }
 
@@ -50,10 +35,13 @@ void normalise(const float *x, const float *gain, float *y, i64 width, float eps
   for (i = 0; i < width; i++) y[i] = x[i] * scale * gain[i];
 }
 
-static void prepare(const Product *p, Block *b, float *normed) {
-  const i64 inputs = p->matrix->inputs;
-  for (i64 r = 0; r < b->rows; r++) {
-    const float *x = p->x + (b->first + r) * inputs;
+void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch) {
+  const i64 inputs = p->matrix->inputs, stride = stride_of(inputs);
+  float *normed = (float *)(scratch + block_rows(inputs) * stride);
+  b->x = (input *)scratch, b->first = first, b->rows = rows;
+  b->depth = depth_of(p->matrix), b->stride = stride / sizeof(input);
+  for (i64 r = 0; r < rows; r++) {
+    const float *x = p->x + (p->x_rows ? p->x_rows[first + r] : first + r) * inputs;
     if (p->gain) normalise(x, p->gain, normed, inputs, p->eps);
     b->scales[r] = convert(p->gain ? normed : x, b->x + r * b->stride, inputs);
     for (i64 i = inputs; i < b->depth; i++) b->x[r * b->stride + i] = 0;
@@ -75,11 +63,11 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
         UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
           __builtin_prefetch(ahead + (depth * PANELS + k * panels) * LANES / 2 + i, 0, 2);
     } else {  // a panel is too short for the hardware to get up to speed, so lead on to the next
-      i64 at = k * LANES + LEAD_BYTES / sizeof(weight);
-      if (at >= depth * LANES) at += (PANELS - 1) * depth * LANES;
+      const i64 at = k * LANES + LEAD_BYTES / sizeof(weight);
+      const weight *lead = at < depth * LANES ? w + at : ahead + at - depth * LANES;
       UNROLL for (int c = 0; c < panels; c++)
         UNROLL for (int i = 0; i < STEP * LANES; i += 64 / sizeof(weight))
-          __builtin_prefetch(w + c * depth * LANES + at + i, 0, LEAD_LOCALITY);
+          __builtin_prefetch(lead + c * depth * LANES + i, 0, LEAD_LOCALITY);
     }
     UNROLL for (int j = 0; j < STEP; j += DEPTH)
       UNROLL for (int r = 0; r < rows; r++)
@@ -98,8 +86,6 @@ INLINE void multiply_rows(const weight *w, const Block *b, i64 row, const int ro
     multiply(w + c * b->depth * LANES, b->x + row * b->stride, b->depth, b->stride, rows, panels,
              out + c, ahead + c * b->depth * LANES / 2, b->rows <= ROWS);
 }
-
-INLINE vec gate(vec x, vec by) { return x / (1.0f + exponential(-by)); }
 
 // Scale, add the bias, activate, add the residual, and write one row of a tile.
 INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANELS]) {
@@ -126,10 +112,6 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
   }
 }
 
-INLINE i64 tile_outputs(const Matrix *m) {
-  return PANELS * LANES / (m->gated ? 2 : 1);
-}
-
 // The rows of y lie too far apart for the hardware to fetch them by itself.
 INLINE void expect(const Product *p, i64 row, i64 tile) {
   const i64 columns = tile_outputs(p->matrix);
@@ -142,12 +124,12 @@ INLINE void expect(const Product *p, i64 row, i64 tile) {
 
 // Only the first pass over a tile would touch memory, and leave it idle during the others. So the
 // first two passes each fetch half of the next tile instead, and a lone one both.
-static void multiply_tile(const Product *p, const Block *b, i64 tile) {
+void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next) {
   const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
-  const weight *w = (const weight *)p->matrix->weight + tile * size;
+  const weight *w = tile_at(p->matrix, tile);
   for (i64 pass = 0, row = 0; pass < passes; pass++) {
     const int rows = (b->rows - row) / (passes - pass);
-    const weight *ahead = pass < 2 ? w + size + pass * size / 2 : w;
+    const weight *ahead = pass < 2 ? next + pass * size / 2 : w;
     vec y[ROWS * PANELS];
     for (int r = 0; r < rows; r++) expect(p, b->first + row + r, tile);
     switch (rows) {
@@ -163,36 +145,23 @@ static void multiply_tile(const Product *p, const Block *b, i64 tile) {
   }
 }
 
-static i64 tiles_of(const Matrix *m) {
-  const i64 outputs = tile_outputs(m);
-  return (m->outputs + outputs - 1) / outputs;
-}
-
-static i64 depth_of(const Matrix *m) { return (m->inputs + STEP - 1) / STEP * STEP; }
-
-static void want_own_share(Team *team, const Matrix *m) {
-  const i64 tile = tiles_of(m) * team->thread / team->threads;
-  team->wanted = (const char *)((const weight *)m->weight + tile * depth_of(m) * PANELS * LANES);
+void prefetch_while_waiting(Team *team, const Matrix *m) {
+  team->wanted = (const char *)tile_at(m, tiles_of(m) * team->thread / team->threads);
   team->wanted_end = team->wanted + WANTED_BYTES;
 }
 
-// Each thread prepares the blocks that it meets for itself, which saves waiting for the others.
-void team_multiply(Team *team, const Product *p, char *scratch) {
+// Each thread fills the blocks that it meets for itself, which saves waiting for the others.
+static void team_multiply(Team *team, const Product *p, i64 rows, char *scratch) {
   const Matrix *m = p->matrix;
-  const i64 tiles = tiles_of(m);
-  const i64 most = block_rows(m->inputs), blocks = (p->rows + most - 1) / most;
-  const i64 stride = stride_of(m->inputs), passes = (p->rows + ROWS - 1) / ROWS;
+  const i64 tiles = tiles_of(m), most = block_rows(m->inputs);
+  const i64 blocks = (rows + most - 1) / most, passes = (rows + ROWS - 1) / ROWS;
   Block b;
-  b.x = (input *)scratch, b.first = -1, b.stride = stride / sizeof(input);
-  b.depth = depth_of(m);
-  if (p->next) want_own_share(team, p->next);
+  b.first = -1;
   SHARE_OUT(team, i, blocks * tiles) {
     const i64 block = i / tiles, first = passes * block / blocks * ROWS;
-    if (b.first != first) {
-      b.first = first, b.rows = MIN(passes * (block + 1) / blocks * ROWS, p->rows) - first;
-      prepare(p, &b, (float *)(scratch + most * stride));
-    }
-    multiply_tile(p, &b, i % tiles);
+    if (b.first != first)
+      fill_block(&b, p, first, MIN(passes * (block + 1) / blocks * ROWS, rows) - first, scratch);
+    multiply_tile(p, &b, i % tiles, tile_at(m, i % tiles + 1));
   }
 }
 
@@ -207,8 +176,8 @@ void run_product(Team *team, const Op *op, const Step *step, char *scratch) {
   const float *x = step->buffers[op->in[0]];
   const float *residual = op->in[1] < 0 ? NULL : step->buffers[op->in[1]];
   float *y = step->buffers[op->out];
-  team_multiply(team, &(Product){a->matrix, x, residual, y, step->rows, a->next, a->gain, a->eps},
-                scratch);
+  if (a->next) prefetch_while_waiting(team, a->next);
+  team_multiply(team, &(Product){a->matrix, x, residual, y, a->gain, a->eps}, step->rows, scratch);
 }
 
 // Returns 0, or 1 if memory ran out.
@@ -217,8 +186,8 @@ int linear(const Matrix *m, const float *x, const float *residual, float *y, i64
   const i64 each = scratch_bytes(m->inputs);
   char *scratch = aligned_alloc(64, threads * each);
   if (!scratch) return 1;
-  const Product p = {m, x, residual, y, rows};
-  IN_TEAM(team, threads) team_multiply(team, &p, scratch + team->thread * each);
+  const Product p = {m, x, residual, y};
+  IN_TEAM(team, threads) team_multiply(team, &p, rows, scratch + team->thread * each);
   free(scratch);
   return 0;
 }

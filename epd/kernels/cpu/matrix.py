@@ -1,7 +1,7 @@
 """Weights in the order in which linear.c reads them."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from epd.kernels.cpu.arena import Arena
 from epd.kernels.cpu.structs import Matrix, address
+from epd.kernels.ops import Routing
 
 FUSED = {"none": 0, "gelu_tanh": 1, "quick_gelu": 2, "silu": 3, "sigmoid": 4}
 
-_ROWS_AT_ONCE = 4096  # so that a vocabulary is never held in float32
+_VALUES_AT_ONCE = 1 << 19  # packing copies only so much of a matrix at a time
 
 
 class PackedLinear:
@@ -29,20 +30,22 @@ class PackedLinear:
         self._c = c
         self._outputs, self._inputs = weights[0].shape
         self._lanes: int = c.panel_width()
-        depth, scales = c.panel_depth(), None
-        if dtype is torch.int8:
-            weights, scales = zip(*map(_quantise, weights), strict=True)
-        padding = -self._inputs % c.panel_step()
-        rows = self._interleave([F.pad(w.to(dtype), (0, padding)) for w in weights])
-        self._panels = arena.keep(rows.unflatten(2, (-1, depth)).transpose(1, 2))
-        self._scale = None if scales is None else self._interleave(scales)
-        self._bias = None
-        if bias is not None:
-            self._bias = self._interleave(bias.float()[:, None].chunk(len(weights)))
+        count, depth = len(weights), c.panel_depth()
+        panels = _round_up(self._outputs, c.tile_panels() // count * self._lanes) // self._lanes
+        steps = _round_up(self._inputs, c.panel_step()) // depth
+        # The matrices' panels alternate, and zeros pad them to whole tiles.
+        self._panels = arena.zeros((panels * count, steps, self._lanes, depth), dtype)
+        by_output = panels * count, self._lanes, 1
+        self._scale = torch.zeros(by_output) if dtype is torch.int8 else None
+        self._bias = None if bias is None else torch.zeros(by_output)
+        for own, weight in enumerate(weights):
+            scale = None if self._scale is None else self._scale[own::count]
+            _pack(weight, self._panels[own::count], scale)
+            if bias is not None and self._bias is not None:
+                _write_by_output(bias.chunk(count)[own][:, None], self._bias[own::count])
         pointers = self._panels.data_ptr(), address(self._scale), address(self._bias)
-        sizes = self._inputs, self._outputs
-        self._matrix = Matrix(*pointers, *sizes, FUSED[activation], len(weights) == 2)
-        self.address = ctypes.addressof(self._matrix)
+        self.struct = Matrix(*pointers, self._inputs, self._outputs, FUSED[activation], count == 2)
+        self.address = ctypes.addressof(self.struct)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, inputs = x.shape
@@ -55,22 +58,61 @@ class PackedLinear:
         return y
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Those rows of the weight, in float32."""
+        """The weight's rows at `indices`, in float32."""
         panel, lane = indices // self._lanes, indices % self._lanes
         rows: Tensor = self._panels[panel, :, lane].flatten(1)[:, : self._inputs].float()
         return (rows if self._scale is None else rows * self._scale[panel, lane]).contiguous()
 
-    def _interleave(self, matrices: Sequence[Tensor]) -> Tensor:
-        """[panel, lane, column], padded to whole tiles, with the matrices' panels in turn."""
-        padding = -self._outputs % (self._c.tile_panels() * self._lanes // len(matrices))
-        panels = [F.pad(m, (0, 0, 0, padding)).unflatten(0, (-1, self._lanes)) for m in matrices]
-        return torch.stack(panels, dim=1).flatten(0, 1)
+
+class PackedExperts:
+    """Each expert's two matrices, in the arrays that experts.c takes."""
+
+    def __init__(
+        self,
+        mlps: Sequence[tuple[PackedLinear, PackedLinear]],
+        routing: Routing,
+        run: Callable[["PackedExperts", Tensor, Tensor], Tensor],
+    ) -> None:
+        """`run` serves a call from outside a program."""
+        if not 0 < routing.top_k <= len(mlps):
+            raise ValueError(f"a row cannot choose {routing.top_k} of {len(mlps)} experts")
+        self.routing = routing
+        self._mlps = mlps  # they own the memory that the arrays point to
+        self._run = run
+        self.gated = (Matrix * len(mlps))(*(gated.struct for gated, _ in mlps))
+        self.down = (Matrix * len(mlps))(*(down.struct for _, down in mlps))
+
+    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+        return self._run(self, x, router_logits)
 
 
-def _quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """To int8, with a scale for each output: [out, in] and [out, 1]."""
-    values, scales = [], []
-    for rows in map(Tensor.float, weight.split(_ROWS_AT_ONCE)):
-        scales.append(rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / 127)
-        values.append((rows / scales[-1]).round_().to(torch.int8))
-    return torch.cat(values), torch.cat(scales)
+def _pack(weight: Tensor, panels: Tensor, scales: Tensor | None) -> None:
+    """Write `weight`, [out, in], to `panels`. With `scales`, as int8 with a scale for each row."""
+    _, steps, lanes, depth = panels.shape
+    at_once = _round_up(_VALUES_AT_ONCE // weight.shape[1] + 1, lanes)
+    for first in range(0, len(weight), at_once):
+        rows = weight[first : first + at_once]
+        if scales is not None:
+            rows = rows.float()
+            scale = rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / 127
+            _write_by_output(scale, scales[first // lanes :])
+            rows = (rows / scale).round_()
+        rows = rows.to(panels.dtype)
+        if padding := steps * depth - rows.shape[1]:
+            rows = F.pad(rows, (0, padding))
+        _write_by_output(
+            rows.unflatten(1, (steps, depth)), panels[first // lanes :].transpose(1, 2)
+        )
+
+
+def _write_by_output(rows: Tensor, panels: Tensor) -> None:
+    """Copy `rows`, [output, ...], to the start of `panels`, [panel, lane, ...]."""
+    lanes = panels.shape[1]
+    whole, rest = divmod(len(rows), lanes)
+    panels[:whole] = rows[: whole * lanes].unflatten(0, (whole, lanes))
+    if rest:
+        panels[whole, :rest] = rows[whole * lanes :]
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,6 +1,7 @@
 """Turn stretches of a list of operations into single calls of program.c."""
 
 import ctypes
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import addressof, c_float, c_int64, c_void_p
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from epd.kernels import ops
 from epd.kernels.cpu import structs
-from epd.kernels.cpu.matrix import PackedLinear
+from epd.kernels.cpu.matrix import PackedExperts, PackedLinear
 from epd.kernels.cpu.structs import address
 from epd.kernels.ops import Cache, Caches, Op, Value, inputs_of, last_uses
 
@@ -56,6 +57,13 @@ def _lower(c: ctypes.CDLL, op: Op) -> _Lowered | None:
             return _Lowered(op, "run_product", arguments, c.scratch_bytes(op.inputs[0].width))
         case ops.Attention() if op.head_dim % c.panel_width() == 0:
             return _Lowered(op, "run_attention", _attention_arguments(op), cache=op.cache)
+        case ops.DeltaRule(weights=w) if math.gcd(w.key_dim, w.value_dim) % c.panel_width() == 0:
+            rule = _delta_rule_arguments(w)
+            scratch_bytes = c.delta_rule_scratch_bytes(addressof(rule))
+            return _Lowered(op, "run_delta_rule", rule, scratch_bytes, op.cache)
+        case ops.Experts(mlps=PackedExperts() as mlps):
+            scratch_bytes = c.scratch_bytes(max(mlps.gated[0].inputs, mlps.down[0].inputs))
+            return _Lowered(op, "run_experts", _experts_arguments(op, mlps), scratch_bytes)
         case ops.Norm():
             return _Lowered(op, "run_norm", structs.NormOp(address(op.gain), len(op.gain), op.eps))
         case ops.Add():
@@ -80,6 +88,26 @@ def _attention_arguments(op: ops.Attention) -> structs.AttentionOp:
     )
 
 
+def _delta_rule_arguments(w: ops.DeltaRuleWeights) -> structs.DeltaRuleOp:
+    pointers = map(address, (w.conv, w.decay_rate, w.decay_bias, w.gain))
+    sizes = w.key_heads, w.value_heads, w.key_dim, w.value_dim, len(w.conv)
+    return structs.DeltaRuleOp(*pointers, *sizes, w.eps)
+
+
+def _experts_arguments(op: ops.Experts, mlps: PackedExperts) -> structs.ExpertsOp:
+    given, wanted = [value.width for value in op.inputs], [mlps.gated[0].inputs, len(mlps.gated)]
+    if given != wanted:
+        raise ValueError(f"these experts take rows and logits of widths {wanted}, not {given}")
+    return structs.ExpertsOp(
+        gated=addressof(mlps.gated),
+        down=addressof(mlps.down),
+        scales=address(mlps.routing.scales),
+        experts=len(mlps.gated),
+        top_k=mlps.routing.top_k,
+        renormalise=mlps.routing.renormalise,
+    )
+
+
 class _CProgram:
     def __init__(self, c: ctypes.CDLL, lowered: list[_Lowered], wanted: set[Value]) -> None:
         """`wanted` has the values that are read after this stretch."""
@@ -93,16 +121,20 @@ class _CProgram:
         self._buffer_of, self._widths = _assign_buffers(stretch, self.inputs, self.outputs)
         self._ops = (structs.Op * len(lowered))(*map(self._struct, lowered))
         # A thread that waits for the others fetches the next product's weights meanwhile.
-        products = [each.arguments for each in lowered if isinstance(each.op, ops.Product)]
+        products = [each for each in lowered if isinstance(each.op, ops.Product | ops.Experts)]
         for product, following in pairwise(products):
-            product.next = following.matrix
+            if isinstance(following.op, ops.Product):  # which experts follow is not known yet
+                product.arguments.next = following.arguments.matrix
+        self._experts = [each.arguments for each in lowered if isinstance(each.op, ops.Experts)]
 
     def __call__(self, caches: Caches, inputs: Sequence[Tensor]) -> list[Tensor]:
         rows = len(inputs[0])
         buffers = [*inputs, *(inputs[0].new_empty(rows, width) for width in self._widths)]
         pointers = (c_void_p * len(buffers))(*map(address, buffers))
         own = (structs.Cache * len(self._groups))(*(_cache(caches[name]) for name in self._groups))
-        step = structs.Step(addressof(pointers), addressof(own), rows)
+        needs = (self._c.experts_workspace_bytes(addressof(each), rows) for each in self._experts)
+        workspace = torch.empty(max(needs, default=0), dtype=torch.uint8)
+        step = structs.Step(addressof(pointers), addressof(own), workspace.data_ptr(), rows)
         arguments = self._ops, len(self._ops), addressof(step), self._scratch_bytes
         if self._c.run_program(*arguments, torch.get_num_threads()):
             raise MemoryError(f"no memory for a step of {rows} rows")

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from epd.kernels.cpu.build import load_library
 
+SOURCES = "attention.c", "delta_rule.c", "experts.c", "flash.c", "linear.c", "program.c"
+
 
 def _fields(pointers: str, integers: str = "", floats: str = "") -> list[tuple[str, type]]:
     kinds = (pointers, c_void_p), (integers, c_int64), (floats, c_float)
@@ -22,7 +24,7 @@ class Cache(ctypes.Structure):
 
 
 class Step(ctypes.Structure):
-    _fields_ = _fields("buffers caches", "rows")
+    _fields_ = _fields("buffers caches workspace", "rows")
 
 
 class Op(ctypes.Structure):
@@ -47,20 +49,31 @@ class AttentionOp(ctypes.Structure):
     )
 
 
+class DeltaRuleOp(ctypes.Structure):
+    _fields_ = _fields(
+        "conv decay_rate decay_bias gain", "key_heads value_heads key_dim value_dim taps", "eps"
+    )
+
+
+class ExpertsOp(ctypes.Structure):
+    _fields_ = _fields("gated down next scales", "experts top_k renormalise")
+
+
 def variant_flags(dtype: torch.dtype, int8: bool) -> list[str]:
     store = f"-DSTORE_{str(dtype).removeprefix('torch.').upper()}"
     return [store, "-fopenmp", *["-DWEIGHTS_INT8"] * int8]
 
 
 def load_kernels(dtype: torch.dtype, int8: bool, arch: str) -> ctypes.CDLL:
-    flags = variant_flags(dtype, int8)
-    c = load_library(["attention.c", "flash.c", "linear.c", "program.c"], flags, arch)
+    c = load_library(SOURCES, variant_flags(dtype, int8), arch)
     pointer, size = c_void_p, c_int64
     c.linear.argtypes = [*[pointer] * 4, size, c_int]
     c.rms_norm.argtypes = [*[pointer] * 3, size, size, c_float, c_int]
     c.vision_attention.argtypes = [*[pointer] * 5, size, size, size, c_int]
     c.run_program.argtypes = [pointer, size, pointer, size, c_int]
     c.scratch_bytes.argtypes, c.scratch_bytes.restype = [size], size
+    c.delta_rule_scratch_bytes.argtypes, c.delta_rule_scratch_bytes.restype = [pointer], size
+    c.experts_workspace_bytes.argtypes, c.experts_workspace_bytes.restype = [pointer, size], size
     return c
 
 

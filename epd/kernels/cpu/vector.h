@@ -90,6 +90,9 @@ INLINE vec exponential(vec x) {
   return (vec)((uvec)series + ((uvec)shifted << 23));
 }
 
+// x * sigmoid(by)
+INLINE vec gate(vec x, vec by) { return x / (1.0f + exponential(-by)); }
+
 #if defined(STORE_FLOAT32)
 typedef float stored;
 INLINE vec widen(const stored *p) { return *(const vec *)p; }

@@ -1,0 +1,57 @@
+// The parts of a matrix product, for the operations that put them together in their own way.
+//
+// W is packed as [panel][in / DEPTH][LANES][DEPTH]: a panel holds LANES outputs, and is read front
+// to back. A tile is PANELS panels, so that a thread streams from several places at once, which
+// memory serves faster than one. Each output sums its inputs in the same order whatever the batch.
+#pragma once
+#include "dot.h"
+#include "kernels.h"
+
+#define PANELS 4
+#define STEP (4 * DEPTH)  // inputs for each turn of the inner loop; rows are padded to whole steps
+#define MOST_ROWS 192     // in a block
+
+enum { PLAIN, GELU_TANH, QUICK_GELU, SILU, SIGMOID };
+
+typedef struct {
+  const void *weight;
+  const float *scale, *bias;  // ordered and padded like the weight's outputs, or null
+  i64 inputs, outputs, activation;
+  i64 gated;  // if so, panels alternate between gate and value: y = activation(gate) * value
+} Matrix;
+
+// y = activation(norm(x) W' + bias) + residual. `y` may be `residual`.
+typedef struct {
+  const Matrix *matrix;
+  const float *x, *residual;
+  float *y;
+  const float *gain;  // of an RMS norm, or null for none
+  float eps;
+  const int32_t *x_rows;  // row r of y comes from row x_rows[r] of x; if null, from row r
+} Product;
+
+// A thread's own copy of some rows of x, as the products read them: normalised, converted, padded.
+typedef struct {
+  input *x;
+  i64 first, rows, depth, stride;
+  float scales[MOST_ROWS];
+} Block;
+
+INLINE i64 depth_of(const Matrix *m) { return (m->inputs + STEP - 1) / STEP * STEP; }
+INLINE i64 tile_outputs(const Matrix *m) { return PANELS * LANES / (m->gated ? 2 : 1); }
+INLINE i64 tiles_of(const Matrix *m) { return (m->outputs - 1) / tile_outputs(m) + 1; }
+
+INLINE const weight *tile_at(const Matrix *m, i64 tile) {
+  return (const weight *)m->weight + tile * depth_of(m) * PANELS * LANES;
+}
+
+i64 block_rows(i64 inputs);     // the most that a block of such rows may have
+i64 scratch_bytes(i64 inputs);  // what `fill_block` needs
+
+void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch);
+
+// Write one tile's outputs for the block's rows. Meanwhile fetch `next`, this thread's next tile.
+void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next);
+
+// Whenever this thread waits for the others, it will fetch the start of its share of `m`.
+void prefetch_while_waiting(Team *team, const Matrix *m);
