@@ -10,6 +10,7 @@ from epd.kernels.device import upload
 from epd.kernels.ops import Cache, Caches
 from epd.kernels.program import Program
 from epd.kernels.reference import Kernels
+from epd.layers.embedding import across_ranks
 from epd.layers.graph import Graph, ModelInput
 from epd.layers.ranks import Ranks
 from epd.layers.stack import DecoderConfig
@@ -27,13 +28,14 @@ class Decoder:
         self.ranks = ranks
         body = weights.under("model.language_model")
         shape = config.vocab_size, config.width
-        self._tokens = ranks.share(config.vocab_size)
-        table = body.read("embed_tokens.weight", *shape)[self._tokens]
+        tokens = ranks.share(config.vocab_size)
+        table = body.read("embed_tokens.weight", *shape)[tokens]
         if config.tied_embeddings and "lm_head.weight" not in weights:
-            self._lookup, self._head = kernels.tied(table)
+            lookup, self._head = kernels.tied(table)
         else:
-            self._lookup = kernels.lookup(table)
-            self._head = kernels.linear(weights.read("lm_head.weight", *shape)[self._tokens])
+            lookup = kernels.lookup(table)
+            self._head = kernels.linear(weights.read("lm_head.weight", *shape)[tokens])
+        self._lookup = across_ranks(lookup, config.vocab_size, ranks)
         del table  # it maps the file, whose pages count as this process's while it does
         self._norm = kernels.place(config.norm.gain(body, "norm", config.width))
 
@@ -69,7 +71,7 @@ class Decoder:
 
     def _embed(self, step: ModelInput) -> list[Tensor]:
         """The rows' embeddings, and then their deep-stack features, which are zero for text."""
-        x = self._text_embeddings(step.token_ids)
+        x = self._lookup(self.config.embedded_ids(step.token_ids))
         if self.config.embedding_scale != 1:
             x *= self.config.embedding_scale
         tensors = [x, *(x.new_zeros(x.shape) for _ in range(self.config.deepstack))]
@@ -78,13 +80,6 @@ class Decoder:
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor[media.rows] = part
         return tensors
-
-    def _text_embeddings(self, token_ids: Tensor) -> Tensor:
-        if self.ranks.size == 1:
-            return self._lookup(token_ids)
-        indices = token_ids - self._tokens.start
-        nearest = indices.clamp(0, self._tokens.stop - self._tokens.start - 1)
-        return self.ranks.sum(self._lookup(nearest).masked_fill_((nearest != indices)[:, None], 0))
 
     def _logits(self, x: Tensor) -> Tensor:
         logits = self._head(self.kernels.rms_norm(x, self._norm, self.config.norm.eps)).float()

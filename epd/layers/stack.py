@@ -11,6 +11,8 @@ from epd.layers.norm import RmsNorm
 from epd.layers.weights import Weights
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from epd.kernels.ops import CacheLayer, Value
     from epd.layers.graph import Graph
 
@@ -101,6 +103,10 @@ class DecoderConfig:
         owner = declared.layer if isinstance(declared, SharedKv) else index
         group = next(group for group in self.cache_groups if owner in group.layers)
         return CacheLayer(group.name, group.layers.index(owner))
+
+    def embedded_ids(self, token_ids: "Tensor") -> "Tensor":
+        """The rows of the embedding table that stand for these tokens."""
+        return token_ids
 
     def emit(
         self, graph: "Graph", weights: Weights, x: "Value", features: "list[Value]"

@@ -3,6 +3,8 @@
 from epd.errors import ModelError
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family
+from epd.models.gemma3.family import Gemma3, Gemma3Text
+from epd.models.gemma4.family import Gemma4, Gemma4Text, Gemma4Unified, Gemma4UnifiedText
 from epd.models.llama.family import Llama
 from epd.models.llava_next.family import LlavaNext
 from epd.models.qwen2.family import Qwen2
@@ -25,6 +27,12 @@ FAMILIES: dict[str, type[Family]] = {
     "Qwen3VLMoeForConditionalGeneration": Qwen3VlMoe,
     "Qwen3_5ForConditionalGeneration": Qwen35,
     "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+    "Gemma3ForConditionalGeneration": Gemma3,
+    "Gemma3ForCausalLM": Gemma3Text,
+    "Gemma4ForConditionalGeneration": Gemma4,
+    "Gemma4ForCausalLM": Gemma4Text,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
+    "Gemma4UnifiedForCausalLM": Gemma4UnifiedText,
     "LlavaNextForConditionalGeneration": LlavaNext,
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,

@@ -93,3 +93,8 @@ def squares(x: Tensor, side: int) -> Tensor:
     rows, columns = height // side, width // side
     cut = x[:, : rows * side, : columns * side].reshape(tiles, rows, side, columns, -1)
     return cut.transpose(2, 3).reshape(-1, side * side * channels)
+
+
+def pooled(x: Tensor, side: int) -> Tensor:
+    """The mean of each square of [tile, height, width, channel], as a row of float32."""
+    return squares(x, side).view(-1, side * side, x.shape[3]).mean(dim=1, dtype=torch.float32)

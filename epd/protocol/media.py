@@ -1,10 +1,11 @@
 """How images and clips are to be prepared: vLLM's and transformers' `mm_processor_kwargs`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 _Count = Annotated[int, Field(gt=0, lt=2**40)]
+SoftTokens = Literal[70, 140, 280, 560, 1120]  # the budgets that Gemma 4 was trained with
 
 
 class Edges(BaseModel):
@@ -24,6 +25,7 @@ class MediaOptions(BaseModel):
     size: Edges | None = None
     do_resize: bool | None = None
     do_image_splitting: bool | None = None
+    max_soft_tokens: SoftTokens | None = None
     fps: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     num_frames: _Count | None = None
 

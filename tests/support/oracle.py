@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from tests.support.tiny import auto_class
+from tests.support.tiny_gemma import gemma_processor
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ _LAYOUT_KEYS = (
 def load_processor(model, with_video=False):
     """With the PIL image processor. The video processor needs torchvision."""
     config = transformers.AutoConfig.from_pretrained(model)
+    if config.model_type.startswith("gemma"):
+        return gemma_processor(model, config.model_type, with_video)
     if config.model_type not in _PROCESSORS:
         return transformers.AutoProcessor.from_pretrained(model)
     whole, image, video = _PROCESSORS[config.model_type]
@@ -95,9 +98,10 @@ class Oracle:
             add_generation_prompt=True,
             tokenize=False,
         )
+        started = text.startswith(self.tokenizer.bos_token or "\0")
         if not urls:
-            started = text.startswith(self.tokenizer.bos_token or "\0")
             return self.tokenizer([text], add_special_tokens=not started, return_tensors="pt")
+        options |= {"add_special_tokens": False} if started else {}  # as apply_chat_template does
         files = [io.BytesIO(base64.b64decode(url["url"].partition(",")[2])) for url in urls]
         options |= {"do_image_splitting": False} if urls[0].get("detail") == "low" else {}
         images = [[Image.open(file).convert("RGB") for file in files]]

@@ -53,6 +53,7 @@ def _reference(model, path, options, tokens):
         videos=videos,
         video_metadata=[metadata],
         do_sample_frames=False,
+        add_special_tokens=not text.startswith(processor.tokenizer.bos_token or "\0"),
         return_tensors="pt",
     )
     inputs = {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}

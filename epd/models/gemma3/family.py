@@ -1,0 +1,100 @@
+"""Gemma 3's settings and token layout."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
+
+from epd.errors import ModelError
+from epd.models.checkpoint import Checkpoint
+from epd.models.family import Family, ItemPlan, TextFamily, VisionTower
+from epd.models.gemma3.decoder import read_decoder
+from epd.models.recipe import Normalisation, Part, Recipe, Resample, Size, Tile
+from epd.protocol.media import MediaOptions
+from epd.protocol.prompt import Modality
+
+if TYPE_CHECKING:
+    from epd.kernels.reference import Kernels
+    from epd.layers.weights import Weights
+
+_START, _PLACEHOLDER, _END = "<start_of_image>", "<image_soft_token>", "<end_of_image>"
+_VISION_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "layer_norm_eps": 1e-6,
+}
+_PROCESSOR_DEFAULTS = {
+    "size": {"height": 224, "width": 224},
+    "resample": 2,
+    "image_mean": (0.5,) * 3,
+    "image_std": (0.5,) * 3,
+}
+
+
+class Gemma3(Family):
+    placeholders = (_PLACEHOLDER,)
+    slots: ClassVar[Mapping[str, Modality]] = {_START: "image"}
+    renames: ClassVar[Mapping[str, str]] = {
+        "language_model.model.": "model.language_model.",
+        "language_model.lm_head.": "lm_head.",
+        "vision_tower.": "model.vision_tower.",
+        "vision_tower.vision_model.": "model.vision_tower.",
+        "model.vision_tower.vision_model.": "model.vision_tower.",
+        "multi_modal_projector.": "model.multi_modal_projector.",
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        config = self.config.with_defaults(mm_tokens_per_image=256)
+        config.section("text_config").require("model_type", "gemma3_text")
+        self.decoder = read_decoder(config, sees_images=True)
+        self._vision = vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
+        vision.require("model_type", "siglip_vision_model")
+        vision.require("hidden_act", "gelu_pytorch_tanh")
+        vision.require("num_channels", 3)
+
+        tokens, patches = (
+            config["mm_tokens_per_image"],
+            vision["image_size"] // vision["patch_size"],
+        )
+        self._side = math.isqrt(tokens)  # of an image's square of tokens
+        if not tokens or self._side**2 != tokens or patches % self._side:
+            raise ModelError(
+                f"{config.source}: {patches} by {patches} patches cannot be pooled to an "
+                f"mm_tokens_per_image of {tokens}."
+            )
+        checkpoint.settings("processor_config.json", optional=True).require(
+            "image_seq_length", tokens
+        )
+        processor = checkpoint.image_processor().with_defaults(**_PROCESSOR_DEFAULTS)
+        processor.require("size", dict.fromkeys(("height", "width"), vision["image_size"]))
+        processor.require("do_resize", True)
+        processor.require("do_pan_and_scan", False)
+        self._resample = Resample(processor["resample"])
+        self._normalisation = Normalisation.of(processor)
+
+    def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan:
+        """Every picture is squeezed into one square."""
+        square, tokens = Size(*[self._vision["image_size"]] * 2), self._side**2
+        return ItemPlan(
+            Recipe((Part((Tile((square,), square),)),), self._resample),
+            grid=(1, self._side, self._side),
+            part_tokens=(tokens,),
+            text=f"\n\n{_START}{_PLACEHOLDER * tokens}{_END}\n\n",
+        )
+
+    def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
+        from epd.models.gemma3.vision import Tower
+
+        return Tower(
+            self._vision, self._side, self.decoder.width, self._normalisation, weights, kernels
+        )
+
+
+class Gemma3Text(TextFamily):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.decoder = read_decoder(self.config, sees_images=False)

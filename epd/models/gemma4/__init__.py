@@ -1,0 +1,1 @@
+"""Gemma 4 in all its forms: E, dense, with experts, and Unified."""
