@@ -8,7 +8,7 @@ import pytest
 from epd.protocol.messages import Generate, Reserve
 from tests.support.endpoint import at_once, tokens_of, wait_until
 from tests.support.local import serve_locally
-from tests.support.pictures import ask
+from tests.support.pictures import ask, noise
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +68,29 @@ def test_recovery_from_two_deaths_is_linear_in_the_streams(tiny, server, topolog
     # Two before the deaths, one on trial and one to resume. A guilty one's halves add up to one.
     assert prefills <= (4 + guilty) * streams
     assert deaths <= 2 + guilty * (streams.bit_length() - 1)
+
+
+@pytest.mark.parametrize("victim", "PD")
+def test_among_spare_workers_only_the_guilty_request_fails(tiny, server, victim):
+    def arm(worker):
+        def tamper(command):
+            if isinstance(command, Generate) and command.job.sampling.seed == GUILTY_SEED:
+                worker.die()
+            return command
+
+        if worker.info.role == victim:
+            worker.tamper = tamper
+
+    conversations = [ask(noise(), "?", detail="low") for _ in range(12)]
+    expected = at_once(lambda messages: server.answer(messages, 150).token_ids, conversations)
+    with serve_locally(tiny, "2E2P2D") as other:
+        other.launcher.on_start = arm
+        for worker in other.local.values():
+            arm(worker)
+        streams = [other.chat(messages, 150, stream=True) for messages in conversations]
+        error = other.refusal(ask(noise(), "Guilty"), 500, seed=GUILTY_SEED, max_tokens=8)
+        assert "the last with it alone" in error["message"]
+        assert [tokens_of(stream) for stream in streams] == expected
 
 
 def test_a_suspect_whose_client_does_not_read_holds_up_no_other(tiny, tiny_oracle):
