@@ -22,7 +22,7 @@ from epd.worker.loop import Worker
 class Echo:
     """A pipeline whose events are its commands."""
 
-    transfers = SimpleNamespace(active=False, poll_seconds=None)
+    awaits_poll, poll_seconds = False, None
 
     def __init__(self):
         self._events = []
@@ -34,7 +34,7 @@ class Echo:
         events, self._events = self._events, []
         return events
 
-    pace_with = next_work = poll = close = lambda *_: None
+    pace_with = step = poll = close = lambda *_: None
 
 
 def handle_of(actor):
