@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from epd.errors import ModelError
+from epd.models.tensor_file import tensor_readers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -128,7 +129,8 @@ class Checkpoint:
 
     def readers(self) -> dict[str, Callable[[], "Tensor"]]:
         """For each tensor's name, a function that maps the tensor from its file."""
-        return {name: partial(_read, path, name) for name, path in self.weight_files.items()}
+        paths = dict.fromkeys(self.weight_files.values())
+        return {name: read for path in paths for name, read in tensor_readers(path).items()}
 
     @cached_property
     def identity(self) -> str:
@@ -152,9 +154,3 @@ class Checkpoint:
         if not (path := self.folder / filename).is_file():
             raise ModelError(f"{self.name} has no {filename}.")
         return path
-
-
-def _read(path: Path, name: str) -> "Tensor":
-    with safe_open(path, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor

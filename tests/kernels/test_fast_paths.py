@@ -242,3 +242,12 @@ def test_threads_that_divide_a_kv_heads_queries_change_no_bit(native, kv_heads, 
             rotation = Rotation(angles.cos(), angles.sin())
             results.append(native.paged_attention(qkv, rotation, pool, batch))
     assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_a_vocabulary_is_packed_without_a_copy_of_it(native, int8):
+    table, indices = on_the_int8_grid(50_001, 128).bfloat16(), torch.arange(0, 50_001, 1000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        lookups = [kernels.tied(table)[0] for kernels in (native, int8)]
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < table.nbytes / 4
+    for lookup in lookups:
+        assert_close(lookup(indices), table[indices].float(), torch.float32)
