@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import tempfile
 import time
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -61,9 +63,15 @@ def _paused(url, pid):
         server.each(psutil.Process.resume)
 
 
+def _resident(pid):
+    """The peak so far, and the present size. Both count the pages of mapped files."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return [int(re.search(rf"{field}:\s+(\d+)", status)[1]) << 10 for field in ("VmHWM", "VmRSS")]
+
+
 @contextmanager
 def epd(precision, **settings):
-    """It also has `start_seconds`, and `resident`, which gives each worker's size."""
+    """It also has `start_seconds`, and `memory`: each role's peak and present resident bytes."""
     if precision == "int8":
         settings["quantization"] = "int8"
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
@@ -74,9 +82,7 @@ def epd(precision, **settings):
             seconds, workers = time.perf_counter() - start, endpoint.workers()
             with _paused(endpoint.url, endpoint.process.pid) as server:
                 server.start_seconds = seconds
-                server.resident = lambda: {
-                    w["role"]: psutil.Process(w["pid"]).memory_info().rss for w in workers
-                }
+                server.memory = lambda: {w["role"]: _resident(w["pid"]) for w in workers}
                 yield server
 
 
@@ -102,10 +108,10 @@ def llama_cpp(precision):
 class Transformers(transformers.generation.BaseStreamer):
     """In this process. Requests that are sent together are one batched `generate`."""
 
-    def __init__(self, dtype):
+    def __init__(self, dtype, model=DEFAULT_MODEL):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._oracle = Oracle(DEFAULT_MODEL, getattr(torch, dtype))
+        self._oracle = Oracle(model, getattr(torch, dtype))
 
     @asynccontextmanager
     async def turn(self):

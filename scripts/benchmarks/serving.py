@@ -170,7 +170,7 @@ async def against_unsplit(stack, precision, rounds):
     await compare(both, [one_stream], 3 * rounds)
     await compare(both, [photograph], rounds)
     for name, server in both.items():
-        sizes = ", ".join(f"{role} {size >> 20} MiB" for role, size in server.resident().items())
+        sizes = ", ".join(f"{role} {size >> 20} MiB" for role, (_, size) in server.memory().items())
         print(f"  {name} started in {server.start_seconds:.1f} s. Resident: {sizes}.")
 
 
