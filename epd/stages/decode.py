@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from epd.engine.core import Engine
 from epd.engine.outputs import Admitted
@@ -28,7 +29,6 @@ class DecodeStage:
         self._exchange = exchange
         self._emit = emit
         self._imports: dict[str, _Import] = {}
-        self._pulls: dict[str, tuple[Generate, Pull, float]] = {}  # with the time that each began
 
     @property
     def requests(self) -> Collection[str]:
@@ -57,25 +57,27 @@ class DecodeStage:
             self._pull_if_ready(event.request_id)
 
     def advance(self) -> None:
-        for request_id, (command, pull, start) in list(self._pulls.items()):
-            if pull.error:
-                self._emit(Failed(request_id, pull.error))
-            elif pull.succeeded:
-                span = start, time.time(), pull.transport, pull.nbytes
-                self._emit(Timed(request_id, "pull_kv", *span))
-                params = command.params
-                firsts = dict(zip(command.job.choices, params.first_gen_tokens, strict=True))
-                self._engine.start_decoding(request_id, firsts, params.mrope_position_deltas)
-                self.release(request_id)
+        """Nothing is left to do here: a request moves on when its pull ends."""
 
     def release(self, request_id: str) -> None:
         self._imports.pop(request_id, None)
-        self._pulls.pop(request_id, None)
 
     def _pull_if_ready(self, request_id: str) -> None:
         pending = self._imports[request_id]
         if pending.is_admitted and pending.handover:
-            (command, kv), start = pending.handover, time.time()
+            command, kv = pending.handover
             targets = self._engine.import_state(request_id)
-            pull = self._exchange.pull(kv, targets, command.params.agents)
-            self._pulls[request_id] = command, pull, start
+            on_result = partial(self._on_pulled, pending, command, time.time())
+            self._exchange.pull(kv, targets, command.params.agents, on_result)
+
+    def _on_pulled(self, pending: _Import, command: Generate, start: float, pull: Pull) -> None:
+        request_id, params = command.request_id, command.params
+        if self._imports.get(request_id) is not pending:  # it was released meanwhile
+            return
+        if pull.error:
+            self._emit(Failed(request_id, pull.error))
+            return
+        self._emit(Timed(request_id, "pull_kv", start, time.time(), pull.transport, pull.nbytes))
+        firsts = dict(zip(command.job.choices, params.first_gen_tokens, strict=True))
+        self._engine.start_decoding(request_id, firsts, params.mrope_position_deltas)
+        self.release(request_id)

@@ -1,17 +1,15 @@
-"""The encode stage: pixels to embeddings, once for each item however many ask."""
+"""The encode stage: pixels to embeddings, once for each item however many requests ask for it."""
 
+import itertools
 import time
-from collections.abc import Collection, Sequence
+from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
-from torch import Tensor
-
 from epd.engine.core import Unlocked
-from epd.errors import EpdError, OutOfMemory, WorkerError, WorkerLost
-from epd.kernels.device import finish, guarded
-from epd.models.family import PartPixels, VisionTower
+from epd.errors import EpdError, OutOfMemory, WorkerLost
+from epd.models.family import VisionTower
 from epd.protocol.handles import Handle, Transports
 from epd.protocol.messages import (
     Consumer,
@@ -24,36 +22,31 @@ from epd.protocol.messages import (
     SupplyPixels,
     Timed,
 )
-from epd.protocol.prompt import Box, PartKey
+from epd.stages.cache_waiters import CacheWaiters
+from epd.stages.encode_queue import EncodeQueue, PriorityQueue, QueuedPart
+from epd.stages.encode_runner import encode_batch
 from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.pixel_inbox import Delivery, PixelInbox
 from epd.transfer.exports import Payload
 from epd.transfer.pulls import Pull
-from epd.transfer.region import Bytes
 from epd.transfer.transfers import Transfers
 
-# Pixels are ten times their embeddings, so they are asked for only a few batches ahead.
+# Pixels are ten times the size of their embeddings, so they are asked for only so far ahead.
 _BACKLOG_BATCHES = 16
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Request:
-    """Its `due` is how many tokens the stage would have encoded when done with it, had it begun at
-    once. The lowest goes first, so a short request passes a long one, and none waits for ever."""
-
     command: Encode
-    due: int
-    entries: dict[PartKey, Entry] | None = None  # None until the cache has room
-    untold: list[Entry] | None = None  # None until the first `Encoded`
-    since: float | None = field(default_factory=time.time)  # None once a part of it has run
-
-
-@dataclass(frozen=True, slots=True)
-class _Landed:
-    pixels: Bytes
-    keep: Box | None
-    delivery: Delivery
-    due: int
+    # Virtual finish time, as in fair queueing: the tokens encoded before it came, plus its own.
+    # The lowest goes first, so a short request passes a long one, and none waits for ever.
+    finish_time: int
+    queued_at: float | None = field(default_factory=time.time)  # None once a part of it has run
+    entries: list[Entry] = field(default_factory=list)  # empty until the cache has room
+    without_pixels: dict[str, dict[Entry, None]] = field(default_factory=dict)  # by mm_hash
+    unsent: list[Entry] = field(default_factory=list)  # ready, but in no `Encoded` yet
+    sent: int | None = None  # how many entries its `Encoded`s have had; None before the first
+    is_exporting: bool = False
 
 
 class EncodeStage:
@@ -67,16 +60,21 @@ class EncodeStage:
         max_batch_tokens: int,
     ) -> None:
         self.counts = StageCounts()
-        self._tower = tower
+        self._encode = partial(encode_batch, tower, cache)
         self._cache = cache
         self._inbox = inbox
         self._transfers = transfers
         self._emit = emit
         self._max_batch_tokens = max_batch_tokens
-        self._requests: dict[str, _Request] = {}
         self._encoded_tokens = 0
-        self._asked: dict[PartKey, Entry] = {}
-        self._queue: dict[Entry, _Landed] = {}
+        self._numbers = itertools.count()
+        self._requests: dict[str, _Request] = {}
+        self._waiters: CacheWaiters[_Request] = CacheWaiters(cache)
+        self._without_pixels: PriorityQueue[_Request] = PriorityQueue()
+        self._may_ask = False  # whether anything has happened that may allow asking for pixels
+        self._queue = EncodeQueue()
+        self._with_news: OrderedDict[_Request, None] = OrderedDict()
+        cache.listeners.append(self._on_entry_changed)
 
     @property
     def requests(self) -> Collection[str]:
@@ -85,7 +83,9 @@ class EncodeStage:
     def submit(self, command: Encode) -> None:
         self._cache.check_fits(parts := command.parts)
         new = [tokens for key, tokens in parts.items() if key not in self._cache]
-        self._requests[command.request_id] = _Request(command, self._encoded_tokens + sum(new))
+        request = _Request(command, self._encoded_tokens + sum(new))
+        self._requests[command.request_id] = request
+        self._waiters.add(request, parts)
         self.counts.cache_queries += len(parts)
         self.counts.cache_hits += len(parts) - len(new)
 
@@ -95,157 +95,163 @@ class EncodeStage:
 
     def advance(self) -> None:
         for delivery, pull in self._inbox.collect():
-            self._land(delivery, pull)
-            self._inbox.release(delivery)
-        for request in list(self._requests.values()):
-            if request.entries is None:
-                request.entries = self._cache.acquire(request.command.parts)
-                if request.entries is None:
-                    return  # in order, or small requests would starve a large one
-            if request.untold != []:
-                self._serve(request, request.entries)
+            self._receive(delivery, pull)
+        for request, entries in self._waiters.admit():
+            request.entries, self._with_news[request] = list(entries.values()), None
+            request.unsent = [entry for entry in request.entries if entry.ready]
+            for entry in request.entries:
+                if not entry.ready:
+                    self._needs_pixels(request, entry)
+        if self._may_ask:
+            self._ask_for_pixels()
+        while self._with_news:
+            self._report(self._with_news.popitem(last=False)[0])
 
     def release(self, request_id: str) -> None:
-        request = self._requests.pop(request_id, None)
-        entries = list((request.entries or {}).values()) if request else []
+        if not (request := self._requests.pop(request_id, None)):
+            return
         self._inbox.cancel(request_id)
-        self._cache.release(entries)
-        for entry in entries:
-            if self._asked.get(entry.key) is entry and entry.filler == request_id:
-                del self._asked[entry.key]
-                entry.filler = None  # another request that waits for it is asked instead
-            if not entry.holders and (landed := self._queue.pop(entry, None)):
-                self._inbox.release(landed.delivery)
+        self._waiters.remove(request, request.entries)
+        self._without_pixels.discard(request)
+        self._with_news.pop(request, None)
+        for entry in request.entries:
+            if self._queue.asked.get(entry.key) is entry and entry.producer == request_id:
+                self._queue.remove(entry)
+                self._cache.unclaim(entry)
+            elif entry.unclaimed:  # it may have been this request's turn to ask for the pixels
+                self._pass_on(entry)
+        self._cache.release(request.entries)
+        self._may_ask = True
 
     def step(self, unlocked: Unlocked) -> bool:
         """Encode the first parts that fit one batch. Returns whether there were any."""
-        batch: dict[Entry, _Landed] = {}
-        room = self._max_batch_tokens
-        for entry in sorted(self._queue, key=lambda entry: self._queue[entry].due):
-            if (room := room - entry.tokens) < 0 and batch:
-                break
-            batch[entry] = self._queue.pop(entry)
-        if not batch:
+        if not (batch := self._queue.pop_batch(self._max_batch_tokens)):
             return False
         self._cache.hold(batch)
         self._count(batch)
-        start = time.time()
+        self._may_ask, start = True, time.time()
         try:
             with unlocked():
-                outputs = self._encode(batch)
+                self._encode(batch)
         except WorkerLost:
             raise
         except EpdError as error:
             self._fail(batch, error)
         else:
-            self._commit(batch, start, outputs)
+            for entry in batch:
+                self._cache.mark_ready(entry)
+            for request_id in {entry.producer for entry in batch if entry.producer}:
+                self._emit(Timed(request_id, "encode", start, time.time()))
+        self._cache.release(batch)
+        for part in batch.values():
+            self._inbox.release(part.delivery)
         return True
 
-    def _land(self, delivery: Delivery, pull: Pull) -> None:
-        request_id, mm_hash = delivery.command.request_id, delivery.command.mm_hash
+    def _on_entry_changed(self, entry: Entry) -> None:
+        if not entry.holders:  # its blocks are free, so it must not be encoded any more
+            if part := self._queue.remove(entry):
+                self._inbox.release(part.delivery)
+            self._may_ask = True
+        elif entry.error:
+            for request in self._waiters.of(entry):
+                self._emit(Failed(request.command.request_id, entry.error))
+        elif entry.ready:
+            for request in self._waiters.of(entry):
+                request.unsent.append(entry)
+                self._with_news[request] = None
+        else:
+            self._pass_on(entry)
+
+    def _pass_on(self, entry: Entry) -> None:
+        """Have the oldest request that waits for an unclaimed entry ask for its pixels."""
+        if request := next(iter(self._waiters.of(entry)), None):
+            self._needs_pixels(request, entry)
+
+    def _needs_pixels(self, request: _Request, entry: Entry) -> None:
+        request.without_pixels.setdefault(entry.key[0], {})[entry] = None
+        self._without_pixels.add(request, (request.finish_time, next(self._numbers)))
+        self._may_ask = True
+
+    def _ask_for_pixels(self) -> None:
+        """Ask for whole items, for as long as few enough tokens would run before them."""
+        self._may_ask, limit = False, _BACKLOG_BATCHES * self._max_batch_tokens
+        while request := self._without_pixels.first():
+            request_id = request.command.request_id
+            ahead = self._queue.tokens_ahead(request.finish_time, limit)
+            while request.without_pixels:
+                if ahead >= limit:
+                    return  # every later request has at least as many tokens ahead of it
+                mm_hash = next(iter(request.without_pixels))
+                entries = [e for e in request.without_pixels.pop(mm_hash) if e.unclaimed]
+                for entry in entries:
+                    entry.producer, ahead = request_id, ahead + entry.tokens
+                    self._queue.ask(entry, request.finish_time)
+                if entries:
+                    self._emit(NeedPixels(request_id, mm_hash, tuple(e.key[1] for e in entries)))
+            self._without_pixels.discard(request)
+
+    def _receive(self, delivery: Delivery, pull: Pull) -> None:
+        request_id = delivery.command.request_id
         if pull.error:
             self._emit(Failed(request_id, pull.error))
+        else:
+            span = delivery.start, time.time(), pull.transport, pull.nbytes
+            self._emit(Timed(request_id, "pull_pixels", *span))
+            self._queue.receive(delivery)
+        self._inbox.release(delivery)
+
+    def _report(self, request: _Request) -> None:
+        """Send an `Encoded` with the parts that have become ready, if it is time for one."""
+        consumer, sent = request.command.consumer, (request.sent or 0) + len(request.unsent)
+        # The first waits for the request's turn, since prefill and decode reserve blocks on it.
+        has_news = request.queued_at is None and (request.unsent or request.sent is None)
+        if request.is_exporting or not (sent == len(request.entries) or (consumer and has_news)):
             return
-        span = delivery.start, time.time(), pull.transport, pull.nbytes
-        self._emit(Timed(request_id, "pull_pixels", *span))
-        for part, pixels in delivery.parts():
-            if entry := self._asked.pop((mm_hash, part.index), None):
-                delivery.holders += 1
-                self._queue[entry] = _Landed(
-                    pixels, part.keep, delivery, self._requests[request_id].due
-                )
+        entries, request.unsent, request.sent = request.unsent, [], sent
+        if consumer and entries:
+            self._export(request, entries, consumer)
+        else:
+            self._send(request, [], [])
 
-    def _serve(self, request: _Request, entries: dict[PartKey, Entry]) -> None:
-        request_id, consumer = request.command.request_id, request.command.consumer
-        untold = request.untold or list(entries.values())
-        if error := next((entry.error for entry in untold if entry.error), None):
-            self._emit(Failed(request_id, error))
-            return
-        self._ask_for_pixels(request, [entry for entry in untold if entry.unclaimed])
-        ready = [entry for entry in untold if entry.ready]
-        last = len(ready) == len(untold)
-        # Not before its turn: the later stages would keep blocks and a place for it meanwhile.
-        has_news = request.since is None and (ready or request.untold is None)
-        if last or (consumer and has_news):
-            request.untold = [entry for entry in untold if not entry.ready]
-            handles = self._export(request_id, ready, consumer) if consumer and ready else {}
-            agents = self._transfers.agents
-            self._emit(Encoded(request_id, handles, last, self._cache.origin, agents))
-        if last and consumer:  # leases hold them now; without one, this worker's prefill needs them
-            self.release(request_id)
-
-    def _ask_for_pixels(self, request: _Request, missing: list[Entry]) -> None:
-        request_id = request.command.request_id
-        for mm_hash in dict.fromkeys(entry.key[0] for entry in missing):
-            if self._backlog(request.due) >= _BACKLOG_BATCHES * self._max_batch_tokens:
-                return
-            wanted = {entry.key: entry for entry in missing if entry.key[0] == mm_hash}
-            for entry in wanted.values():
-                entry.filler = request_id
-            self._asked |= wanted
-            self._emit(NeedPixels(request_id, mm_hash, tuple(index for _, index in wanted)))
-
-    def _backlog(self, due: int) -> int:
-        """The tokens whose pixels have been asked for, and that will run before those of `due`."""
-        asked = (e for e in self._asked.values() if self._requests[e.filler or ""].due <= due)
-        landed = (entry for entry, pixels in self._queue.items() if pixels.due <= due)
-        return sum(entry.tokens for entry in (*asked, *landed))
-
-    def _export(
-        self, holder: str, entries: list[Entry], consumer: Consumer
-    ) -> dict[PartKey, Handle]:
+    def _export(self, request: _Request, entries: list[Entry], consumer: Consumer) -> None:
         cache = self._cache
         cache.hold(entries)
         payloads = [
             Payload([(cache.region, cache.extents(entry))], partial(cache.release, [entry]))
             for entry in entries
         ]
-        crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
-        exported = self._transfers.exports.export(
-            payloads, holder, Transports() if crowded else consumer.transports
-        )
-        return {entry.key: handle for entry, handle in zip(entries, exported, strict=True)}
+        # A consumer that may take minutes gets a copy, if its leases would crowd the cache.
+        is_crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
+        transports = Transports() if is_crowded else consumer.transports
+        request.is_exporting, send = True, partial(self._send, request, entries)
+        self._transfers.exports.start(payloads, request.command.request_id, transports, send)
 
-    def _count(self, batch: dict[Entry, _Landed]) -> None:
+    def _send(self, request: _Request, entries: list[Entry], handles: list[Handle]) -> None:
+        request_id, last = request.command.request_id, request.sent == len(request.entries)
+        parts = {entry.key: handle for entry, handle in zip(entries, handles, strict=True)}
+        self._emit(Encoded(request_id, parts, last, self._cache.origin, self._transfers.agents))
+        request.is_exporting = False
+        if request.unsent:
+            self._with_news[request] = None
+        # The leases hold the entries now. Without a consumer, this worker's prefill needs them.
+        if last and request.command.consumer:
+            self.release(request_id)
+
+    def _count(self, batch: dict[Entry, QueuedPart]) -> None:
         self.counts.batches += 1
         self.counts.batched += len(batch)
         for entry in batch:
             self._encoded_tokens += entry.tokens
-            if (request := self._requests.get(entry.filler or "")) and request.since:
+            if (request := self._requests.get(entry.producer or "")) and request.queued_at:
                 self.counts.started += 1
-                self.counts.queue_seconds += time.time() - request.since
-                request.since = None
+                self.counts.queue_seconds += time.time() - request.queued_at
+                request.queued_at, self._with_news[request] = None, None
 
-    def _encode(self, batch: dict[Entry, _Landed]) -> Sequence[Tensor]:
-        device = self._cache.table.device
-        with guarded(device):
-            outputs = self._tower(
-                [PartPixels(torch.from_numpy(p.pixels).to(device), p.keep) for p in batch.values()]
-            )
-            finish(device)  # here, where the worker's lock is not held
-        for entry, output in zip(batch, outputs, strict=True):
-            if len(output) != entry.tokens:
-                raise WorkerError(f"A part gave {len(output)} tokens; {entry.tokens} were planned.")
-        return outputs
-
-    def _commit(self, batch: dict[Entry, _Landed], start: float, outputs: Sequence[Tensor]) -> None:
-        for entry, output in zip(batch, outputs, strict=True):
-            self._cache.write(entry, output)
-        for request_id in {entry.filler for entry in batch if entry.filler}:
-            self._emit(Timed(request_id, "encode", start, time.time()))
-        self._let_go(batch)
-
-    def _fail(self, batch: dict[Entry, _Landed], error: EpdError) -> None:
-        if isinstance(error, OutOfMemory):  # the largest part fails, and the others go again
+    def _fail(self, batch: dict[Entry, QueuedPart], error: EpdError) -> None:
+        if isinstance(error, OutOfMemory):  # only the largest part fails; the others run again
             largest = max(batch, key=lambda entry: entry.tokens)
-            spared = {e: batch.pop(e) for e in list(batch) if e is not largest and e.holders > 1}
-            self._queue = spared | self._queue
-            self._cache.release(spared)
+            for entry in [e for e in batch if e is not largest]:
+                self._queue.put(entry, batch.pop(entry))
+                self._cache.release([entry])
         for entry in batch:
             self._cache.fail(entry, error)
-        self._let_go(batch)
-
-    def _let_go(self, batch: dict[Entry, _Landed]) -> None:
-        self._cache.release(batch)
-        for landed in batch.values():
-            self._inbox.release(landed.delivery)

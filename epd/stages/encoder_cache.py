@@ -1,18 +1,18 @@
 """Embeddings by `mm_hash`, in memory of a fixed size.
 
-An encode worker fills it by computing. A prefill worker's pulls land in one of its own, and where
-one worker does both they share it, so that nothing is copied.
+An encode worker fills its cache by computing, and a prefill worker by pulling. In a worker that
+does both, the two stages share one cache, so that nothing is copied.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from epd.errors import EpdError, RequestError
-from epd.kernels.device import finish, upload
+from epd.kernels.device import upload
 from epd.protocol.handles import Extent
 from epd.protocol.messages import Origin
 from epd.protocol.prompt import PartKey
@@ -27,13 +27,13 @@ class Entry:
     tokens: int
     blocks: list[int]
     holders: int = 0
-    filler: str | None = None  # the request that is to provide the embeddings
+    producer: str | None = None  # the request that is to provide the embeddings
     ready: bool = False
     error: EpdError | None = None  # why it will never be ready
 
     @property
     def unclaimed(self) -> bool:
-        return not self.ready and self.filler is None
+        return not (self.ready or self.error) and self.producer is None
 
     def rows(self) -> list[int]:
         rows = [block * _BLOCK_ROWS + row for block in self.blocks for row in range(_BLOCK_ROWS)]
@@ -52,8 +52,11 @@ class EncoderCache:
         self.origin = Origin(width, str(dtype).removeprefix("torch."), model)
         self._free = list(reversed(range(self._size)))
         self._entries: dict[PartKey, Entry] = {}
-        self._idle: OrderedDict[Entry, None] = OrderedDict()  # ready and unheld; the oldest first
+        self._idle: OrderedDict[Entry, None] = OrderedDict()  # ready, not held; oldest first
         self._idle_blocks = 0
+        # Each is called when an entry becomes ready, fails, is unclaimed, or is dropped unfilled.
+        self.listeners: list[Callable[[Entry], None]] = []
+        self.releases = 0  # a refused `acquire` can succeed only after this count has grown
 
     @property
     def used_bytes(self) -> int:
@@ -76,7 +79,7 @@ class EncoderCache:
             )
 
     def acquire(self, parts: Mapping[PartKey, int]) -> dict[PartKey, Entry] | None:
-        """Hold an entry for every part, or for none: requests holding some could deadlock."""
+        """Hold an entry for every part, or none: requests that held a few could deadlock."""
         known = [self._entries[key] for key in parts if key in self._entries]
         new = {key: tokens for key, tokens in parts.items() if key not in self._entries}
         evictable = self._idle_blocks - sum(len(e.blocks) for e in known if e in self._idle)
@@ -91,42 +94,57 @@ class EncoderCache:
         for entry in entries:
             entry.holders += 1
             if entry in self._idle:
-                self._wake(entry)
+                self._unmark_idle(entry)
 
     def release(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             entry.holders -= 1
             if entry.holders:
                 continue
+            self.releases += 1
             if entry.ready:
                 self._idle[entry] = None
                 self._idle_blocks += len(entry.blocks)
             else:
                 self._drop(entry)
+                self._announce(entry)
 
     def write(self, entry: Entry, embeddings: Tensor) -> None:
+        """Queue the copy on the device. It needs no lock, as long as the caller holds `entry`."""
         self.table[upload(entry.rows(), self.table.device)] = embeddings.to(self.table.dtype)
-        finish(self.table.device)  # a peer's read does not wait for this stream
+
+    def mark_ready(self, entry: Entry) -> None:
         entry.ready = True
+        self._announce(entry)
+
+    def unclaim(self, entry: Entry) -> None:
+        """The entry's producer has left, so another request must provide the embeddings."""
+        entry.producer = None
+        self._announce(entry)
 
     def fail(self, entry: Entry, error: EpdError) -> None:
-        """Those who hold the entry share the error. Later requests start afresh."""
+        """The requests that hold the entry share the error. Later requests get a new entry."""
         entry.error = error
         self._forget(entry)
+        self._announce(entry)
 
     def extents(self, entry: Entry) -> list[Extent]:
         *whole, (start, length) = self.region.extents(entry.blocks)
         unused = -entry.tokens % _BLOCK_ROWS * self._block_bytes // _BLOCK_ROWS
         return [*whole, (start, length - unused)]
 
+    def _announce(self, entry: Entry) -> None:
+        for listener in self.listeners:
+            listener(entry)
+
     def _allocate(self, count: int) -> list[int]:
         while len(self._free) < count:
             oldest = next(iter(self._idle))
-            self._wake(oldest)
+            self._unmark_idle(oldest)
             self._drop(oldest)
         return [self._free.pop() for _ in range(count)]
 
-    def _wake(self, entry: Entry) -> None:
+    def _unmark_idle(self, entry: Entry) -> None:
         del self._idle[entry]
         self._idle_blocks -= len(entry.blocks)
 

@@ -4,7 +4,7 @@ One handle covers all of a model's cache groups. Its payload is [group, shard, b
 a shard is one rank's heads.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import groupby
 
@@ -13,7 +13,7 @@ from epd.engine.cache.manager import HeldState
 from epd.engine.runner import Runner
 from epd.errors import KvMismatch
 from epd.layers.caches import CacheGroup, PagedKv, heads_of
-from epd.protocol.handles import Extent, Transports
+from epd.protocol.handles import Extent, Handle, Transports
 from epd.protocol.handover import KvHandle, KvLayout
 from epd.protocol.messages import Job
 from epd.protocol.prompt import BLOCK_SIZE
@@ -62,22 +62,29 @@ class KvExchange:
         self._transfers = transfers
 
     def export(
-        self, holder: str, state: HeldState, job: Job, position_delta: int, transports: Transports
-    ) -> KvHandle:
-        """Of the ranks that keep copies of one head, only the first is read."""
+        self,
+        holder: str,
+        state: HeldState,
+        job: Job,
+        position_delta: int,
+        transports: Transports,
+        on_ready: Callable[[KvHandle], None],
+    ) -> None:
+        """As `Exports.start`. Of the ranks that keep copies of one head, only the first is read."""
         runs = [
             (region, pool.extents(state.blocks[pool.group.name]))
             for pool in self._pools
             for region in self._regions[:: max(len(self._regions) // pool.group.spec.heads, 1)]
         ]
-        [handle] = self._transfers.exports.export(
-            [Payload(runs, state.release)], holder, transports
-        )
         shards, digest = (
             min(len(self._regions), self._most_heads),
             job.prompt.digest(position_delta),
         )
-        return KvHandle(_tokens_of(job), digest, self._layout, shards, {"kv": handle})
+
+        def wrap(handles: list[Handle]) -> None:
+            on_ready(KvHandle(_tokens_of(job), digest, self._layout, shards, {"kv": handles[0]}))
+
+        self._transfers.exports.start([Payload(runs, state.release)], holder, transports, wrap)
 
     def check(self, kv: KvHandle, job: Job, position_delta: int) -> None:
         for name in (field.name for field in fields(KvLayout)):
@@ -91,14 +98,20 @@ class KvExchange:
         if kv.prompt_digest != job.prompt.digest(position_delta):
             raise KvMismatch("The KV is of another prompt, other images or another MRoPE delta.")
 
-    def pull(self, kv: KvHandle, targets: HeldState, agents: Mapping[str, bytes]) -> Pull:
+    def pull(
+        self,
+        kv: KvHandle,
+        targets: HeldState,
+        agents: Mapping[str, bytes],
+        on_result: Callable[[Pull], None],
+    ) -> None:
         """Fill `targets`, and release them once no read can write to them any more."""
         extents = [e for pool in self._pools for e in pool.extents(targets.blocks[pool.group.name])]
         reads = [
             Read(kv.regions["kv"], region, extents, merged(self._wanted(kv, targets, rank)))
             for rank, region in enumerate(self._regions)
         ]
-        return self._transfers.pulls.pull(reads, agents, lambda _: targets.release())
+        self._transfers.pulls.pull(reads, agents, lambda _: targets.release(), on_result=on_result)
 
     def _wanted(self, kv: KvHandle, targets: HeldState, rank: int) -> Iterator[Extent]:
         """Where in the payload a rank's heads of each target block lie."""

@@ -1,9 +1,11 @@
-"""Where an encoder's pixels land, and stay until the tower has read them."""
+"""Where an encoder's pixels arrive, and stay until the tower has read them."""
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -17,17 +19,16 @@ from epd.transfer.transfers import Transfers
 
 @dataclass(eq=False, slots=True)
 class Delivery:
-    """One item's pixels. Its slot is free again when its last holder lets go."""
+    """One item's pixels. Their slot is freed when the last holder releases the delivery."""
 
     command: SupplyPixels
     holders: int = 1
     slot: Extent | None = None
     data: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
-    pull: Pull | None = None
     start: float = 0.0
 
     def parts(self) -> Iterator[tuple[PartLayout, Bytes]]:
-        """Views of the landing slot."""
+        """Each part's layout, and a view of its pixels."""
         rest = self.data
         for part in self.command.parts:
             pixels, rest = np.split(rest, [math.prod(part.shape)])
@@ -38,36 +39,52 @@ class PixelInbox:
     def __init__(self, pool: BufferPool, transfers: Transfers) -> None:
         self._pool = pool
         self._transfers = transfers
-        self._deliveries: list[Delivery] = []  # that have not been collected, oldest first
+        self._without_room: OrderedDict[Delivery, None] = OrderedDict()  # oldest first
+        self._is_full = False  # for the oldest of those
+        self._ended: dict[Delivery, Pull] = {}
+        self._uncollected: dict[str, set[Delivery]] = {}  # by request
         transfers.register(pool.region)
 
     def expect(self, command: SupplyPixels) -> None:
-        self._deliveries.append(Delivery(command))
+        self._without_room[delivery := Delivery(command)] = None
+        self._uncollected.setdefault(command.request_id, set()).add(delivery)
 
     def collect(self) -> list[tuple[Delivery, Pull]]:
-        """The deliveries that have landed or failed. The caller holds each, and must release it."""
-        for delivery in self._deliveries:
-            if delivery.pull is None and not self._start(delivery):
-                break  # in order, or small items would starve a large one
-        ended = [(d, p) for d in self._deliveries if (p := d.pull) and (p.succeeded or p.error)]
-        for delivery, _ in ended:
-            self._deliveries.remove(delivery)
-        return ended
+        """The deliveries that have arrived or failed. The caller must release each."""
+        # In order, or small items would starve a large one.
+        while self._without_room and not self._is_full:
+            if self._start(oldest := next(iter(self._without_room))):
+                del self._without_room[oldest]
+            else:
+                self._is_full = True
+        ended, self._ended = self._ended, {}
+        for delivery in ended:
+            self._uncollected[delivery.command.request_id].remove(delivery)
+        return list(ended.items())
 
     def cancel(self, request_id: str) -> None:
-        for delivery in [d for d in self._deliveries if d.command.request_id == request_id]:
-            self._deliveries.remove(delivery)
+        """Call this for every request that ends."""
+        for delivery in self._uncollected.pop(request_id, ()):
+            self._without_room.pop(delivery, None)
+            self._ended.pop(delivery, None)
             self.release(delivery)
 
     def release(self, delivery: Delivery) -> None:
         delivery.holders -= 1
-        if not delivery.holders and delivery.slot:
-            self._pool.free(delivery.slot)
+        if not delivery.holders:
+            self._is_full = False
+            if delivery.slot:
+                self._pool.free(delivery.slot)
+
+    def _on_result(self, delivery: Delivery, pull: Pull) -> None:
+        if delivery in self._uncollected.get(delivery.command.request_id, ()):
+            self._ended[delivery] = pull
 
     def _start(self, delivery: Delivery) -> bool:
         command, region = delivery.command, self._pool.region
         nbytes = sum(math.prod(part.shape) for part in command.parts)
-        if nbytes > self._pool.nbytes:  # nor did it fit the sender's ring, so NIXL is not involved
+        # An item this large did not fit the gateway's pool either, so it does not come by NIXL.
+        if nbytes > self._pool.nbytes:
             region, start = HostRegion(np.empty(nbytes, np.uint8)), 0
         elif slot := self._pool.allocate(nbytes):
             delivery.slot, start = slot, slot[0]
@@ -76,7 +93,8 @@ class PixelInbox:
         delivery.data, delivery.start = region.data[start : start + nbytes], time.time()
         delivery.holders += 1
         read = Read(command.handle, region, [(start, nbytes)])
-        delivery.pull = self._transfers.pulls.pull(
-            [read], command.agents, lambda _: self.release(delivery)
+        on_result = partial(self._on_result, delivery)
+        self._transfers.pulls.pull(
+            [read], command.agents, lambda _: self.release(delivery), on_result=on_result
         )
         return True

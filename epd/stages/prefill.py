@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,8 @@ from epd.engine.core import Engine
 from epd.engine.outputs import Admitted, FirstTokens
 from epd.errors import EmbeddingMismatch, EpdError, MissingItem, PlaceholderMismatch
 from epd.protocol.handles import Handle, Transports
-from epd.protocol.handover import DisaggregatedParams, EncodedItem
+from epd.protocol.handover import EncodedItem, KvHandle
 from epd.protocol.messages import (
-    Consumer,
     Emit,
     Encoded,
     Failed,
@@ -22,6 +22,7 @@ from epd.protocol.messages import (
     Timed,
 )
 from epd.protocol.prompt import MediaItem, PartKey, parts_of
+from epd.stages.cache_waiters import CacheWaiters
 from epd.stages.encoder_cache import EncoderCache, Entry
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.positions import check_positions
@@ -29,7 +30,7 @@ from epd.transfer.pulls import Pull, Read
 from epd.transfer.transfers import Transfers
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Prompt:
     """What this stage adds to a request of the engine: where its embeddings come from."""
 
@@ -37,19 +38,9 @@ class _Prompt:
     handles: dict[PartKey, Handle]
     agents: dict[str, bytes]
     cached_tokens: int = 0
-    entries: dict[PartKey, Entry] | None = None  # None until it has blocks and the cache has room
+    entries: list[Entry] = field(default_factory=list)  # once it has blocks and the cache has room
     awaited: dict[Entry, int] = field(default_factory=dict)  # each with its first placeholder
     runs_up_to: int = 0  # the placeholder before which the engine has been told to stop
-
-
-@dataclass(frozen=True, slots=True)
-class _EmbeddingPull:
-    """It outlives the request that began it, since other requests may wait for the same parts."""
-
-    request_id: str
-    entries: list[Entry]
-    pull: Pull
-    start: float
 
 
 class PrefillStage:
@@ -67,8 +58,9 @@ class PrefillStage:
         self._transfers = transfers
         self._emit = emit
         self._prompts: dict[str, _Prompt] = {}
-        self._gathering: dict[str, _Prompt] = {}  # admitted, and still without some embeddings
-        self._pulls: list[_EmbeddingPull] = []
+        self._waiters: CacheWaiters[_Prompt] = CacheWaiters(cache)
+        self._with_news: dict[_Prompt, None] = {}  # a handle has come, or an entry has changed
+        cache.listeners.append(self._on_entry_changed)
 
     @property
     def requests(self) -> Collection[str]:
@@ -97,55 +89,63 @@ class PrefillStage:
             self._check_origin(command.origin)
             prompt.handles.update(command.parts)
             prompt.agents.update(command.agents)
+            self._with_news[prompt] = None
 
     def on_admitted(self, event: Admitted) -> None:
         if (prompt := self._prompts.get(event.request_id)) and prompt.command.job.prompt.items:
             prompt.cached_tokens = event.cached_tokens
-            self._gathering[event.request_id] = prompt
+            if parts := _uncached_parts(prompt):
+                self._waiters.add(prompt, parts)
+            else:
+                self._engine.supply_embeddings(event.request_id, {}, None)
 
     def advance(self) -> None:
-        self._finish_pulls()
-        cache_is_full = False
-        for request_id, prompt in list(self._gathering.items()):
-            rows: dict[int, int] = {}
-            if prompt.entries is None:
-                parts = _uncached_parts(prompt)
-                if parts and cache_is_full:
-                    continue  # in order, or small requests would starve a large one
-                prompt.entries = self._cache.acquire(parts)
-                if prompt.entries is None:
-                    cache_is_full = True
-                    continue
-                rows = _assign_rows(prompt, prompt.entries)
+        rows = {}
+        for prompt, entries in self._waiters.admit():
+            prompt.entries, rows[prompt] = list(entries.values()), _assign_rows(prompt, entries)
+            self._with_news[prompt] = None
+        with_news, self._with_news = self._with_news, {}
+        for prompt in (prompt for prompt in with_news if prompt.awaited):
+            request_id = prompt.command.request_id
             try:
                 self._gather(prompt)
             except EpdError as error:
                 self._emit(Failed(request_id, error))
                 continue
             first_missing = prompt.runs_up_to if prompt.awaited else None
-            self._engine.supply_embeddings(request_id, rows, first_missing)
-            if not prompt.awaited:
-                del self._gathering[request_id]
+            self._engine.supply_embeddings(request_id, rows.get(prompt, {}), first_missing)
 
     def on_first_tokens(self, event: FirstTokens) -> None:
         """Hand the prompt's state over to another worker, or else decode here."""
-        request_id, handover = event.request_id, None
-        if not (prompt := self._prompts.get(request_id)):
+        if not (prompt := self._prompts.get(request_id := event.request_id)):
             return
         self.release(request_id)
+        command, consumer = prompt.command, prompt.command.consumer
         going = {token.choice: token.token for token in event.tokens if not token.finish}
-        if consumer := prompt.command.consumer:
-            handover = self._hand_over(prompt.command, consumer, event)
-        if going and not consumer:
-            self._engine.start_decoding(request_id, going)
-        else:
+        report = partial(self._report, command, event)
+        if not going:
             self._engine.abort(request_id)
-        self._emit(Prefilled(request_id, event.tokens, event.cached_tokens, handover))
+            report(None)
+        elif not consumer:
+            self._engine.start_decoding(request_id, going)
+            report(None)
+        else:
+            state = self._engine.export_state(request_id)
+            # A consumer that may take minutes gets a copy, if its lease would crowd the pool.
+            is_crowded = consumer.unhurried and self._engine.cache.usage > 0.5
+            transports = Transports() if is_crowded else consumer.transports
+            delta = command.params.mrope_position_deltas or 0
+            self._engine.abort(request_id)
+            self._exchange.export(request_id, state, command.job, delta, transports, report)
 
     def release(self, request_id: str) -> None:
-        self._gathering.pop(request_id, None)
-        if (prompt := self._prompts.pop(request_id, None)) and prompt.entries:
-            self._cache.release(prompt.entries.values())
+        if prompt := self._prompts.pop(request_id, None):
+            self._with_news.pop(prompt, None)
+            self._waiters.remove(prompt, prompt.entries)
+            self._cache.release(prompt.entries)
+
+    def _on_entry_changed(self, entry: Entry) -> None:
+        self._with_news.update(dict.fromkeys(self._waiters.of(entry)))
 
     def _check_origin(self, theirs: Origin) -> None:
         own = self._cache.origin
@@ -179,49 +179,40 @@ class PrefillStage:
         cache, request_id = self._cache, prompt.command.request_id
         reads = [Read(prompt.handles[e.key], cache.region, cache.extents(e)) for e in entries]
         for entry in entries:
-            entry.filler = request_id
+            entry.producer = request_id
         cache.hold(entries)  # until no read can write to them
-        cache.hold(entries)  # until `_finish_pulls` has marked them
-        pull = self._transfers.pulls.pull(reads, prompt.agents, lambda _: cache.release(entries))
-        self._pulls.append(_EmbeddingPull(request_id, entries, pull, time.time()))
-
-    def _finish_pulls(self) -> None:
-        for pending in list(self._pulls):
-            pull = pending.pull
-            if pull.error:
-                for entry in pending.entries:
-                    self._cache.fail(entry, pull.error)
-            elif pull.succeeded:
-                for entry in pending.entries:
-                    entry.ready = True
-                span = pending.start, time.time(), pull.transport, pull.nbytes
-                self._emit(Timed(pending.request_id, "pull_embeddings", *span))
-            else:
-                continue
-            self._pulls.remove(pending)
-            self._cache.release(pending.entries)
-
-    def _hand_over(
-        self, command: Generate, consumer: Consumer, event: FirstTokens
-    ) -> DisaggregatedParams:
-        request_id, tokens, kv = command.request_id, event.tokens, None
-        if not all(token.finish for token in tokens):
-            state = self._engine.export_state(request_id)
-            # A consumer that may take minutes gets a copy, if its lease would crowd the pool.
-            is_crowded = consumer.unhurried and self._engine.cache.usage > 0.5
-            transports = Transports() if is_crowded else consumer.transports
-            delta = command.params.mrope_position_deltas or 0
-            kv = self._exchange.export(request_id, state, command.job, delta, transports)
-        return replace(
-            command.params,
-            request_type="generation_only",
-            ec_items={},
-            ctx_request_id=request_id,
-            kv_handle=kv,
-            first_gen_tokens=tuple(token.token for token in tokens),
-            first_gen_log_probs=tuple(token.logprobs for token in tokens if token.logprobs),
-            agents=self._transfers.agents,
+        cache.hold(entries)  # until `_on_pulled` has marked them
+        on_result = partial(self._on_pulled, request_id, entries, time.time())
+        self._transfers.pulls.pull(
+            reads, prompt.agents, lambda _: cache.release(entries), on_result=on_result
         )
+
+    def _on_pulled(self, request_id: str, entries: list[Entry], start: float, pull: Pull) -> None:
+        """The request may have ended meanwhile, while others still wait for the same parts."""
+        for entry in entries:
+            if pull.error:
+                self._cache.fail(entry, pull.error)
+            else:
+                self._cache.mark_ready(entry)
+        if not pull.error:
+            span = start, time.time(), pull.transport, pull.nbytes
+            self._emit(Timed(request_id, "pull_embeddings", *span))
+        self._cache.release(entries)
+
+    def _report(self, command: Generate, event: FirstTokens, kv: KvHandle | None) -> None:
+        request_id, tokens, handover = command.request_id, event.tokens, None
+        if command.consumer:
+            handover = replace(
+                command.params,
+                request_type="generation_only",
+                ec_items={},
+                ctx_request_id=request_id,
+                kv_handle=kv,
+                first_gen_tokens=tuple(token.token for token in tokens),
+                first_gen_log_probs=tuple(token.logprobs for token in tokens if token.logprobs),
+                agents=self._transfers.agents,
+            )
+        self._emit(Prefilled(request_id, tokens, event.cached_tokens, handover))
 
 
 def _check_count(item: MediaItem, encoded: EncodedItem) -> None:

@@ -1,7 +1,6 @@
 """Choose how a tensor leaves: by NIXL, or else shared memory, or else inline."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -104,17 +103,6 @@ class Exports:
         self.copying.add(copy)
         self._copies_by_holder.setdefault(holder, set()).add(copy)
         self._advance(copy)
-
-    def export(
-        self, payloads: Sequence[Payload], holder: str, transports: Transports
-    ) -> list[Handle]:
-        """As `start`, but waits for the copy."""
-        handles: list[Handle] = []
-        self.start(payloads, holder, transports, handles.extend)
-        while len(handles) < len(payloads):
-            time.sleep(0.0002)
-            self.advance()
-        return handles
 
     def buffer(self, nbytes: int, holder: str, transports: Transports, pool: BufferPool) -> Buffer:
         """Memory for bytes that are yet to be made, so that they need no copy."""

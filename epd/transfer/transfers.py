@@ -152,9 +152,9 @@ class Transfers:
             changed |= self.pulls.advance()
         return changed
 
-    def wait(self) -> None:
-        """Sleep until the next poll is due, a background copy ends, or `wake` is called."""
-        self._woken.wait(self.poll_seconds)
+    def wait(self, seconds: float | None = None) -> None:
+        """Sleep for `seconds` or `poll_seconds`, or until a copy ends or `wake` is called."""
+        self._woken.wait(seconds or self.poll_seconds)
         self._woken.clear()
 
     def wake(self) -> None:

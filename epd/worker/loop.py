@@ -1,7 +1,7 @@
 """Run a pipeline: one thread computes, and one moves tensors and watches deadlines.
 
-A single lock guards the pipeline and is never held during a forward pass, so commands, pulls and
-status calls do not wait for compute.
+A single lock guards the pipeline and is never held during a forward pass or a bulk copy, so steps,
+commands and status calls wait for neither.
 """
 
 import logging
@@ -23,9 +23,8 @@ class Worker:
         self._pipeline = pipeline
         self._cores = cores
         pipeline.pace_with(cores.take)
-        lock = threading.RLock()
-        self._changed = threading.Condition(lock)  # wakes the step loop
-        self._alert = threading.Condition(lock)  # wakes the watch loop
+        self._changed = threading.Condition(threading.RLock())  # wakes the step loop
+        self._transfers = pipeline.transfers  # its `wake` wakes the watch loop
         self._outbox: queue.SimpleQueue[list[Event] | WorkerLost] = queue.SimpleQueue()
         self._send: Callable[[list[Event]], None] = self._outbox.put
         self._stopped = False
@@ -43,9 +42,9 @@ class Worker:
                 self._settle()
 
     def link(self, joined: Mapping[str, bytes], departed: Iterable[str]) -> None:
-        with self._alert:
-            self._pipeline.transfers.link(joined, departed)
-            self._alert.notify()
+        with self._changed:
+            self._transfers.link(joined, departed)
+            self._transfers.wake()
 
     def load(self) -> Load:
         with self._changed:
@@ -79,7 +78,7 @@ class Worker:
             self._stopped = True
             self._outbox.put(WorkerLost(cause))
             self._changed.notify()
-            self._alert.notify()
+            self._transfers.wake()
 
     def _run(self, loop: Callable[[], None]) -> None:
         with self._halting_on_error():
@@ -124,17 +123,19 @@ class Worker:
             self._changed.acquire()
 
     def _watch_loop(self) -> None:
-        pipeline = self._pipeline
-        with self._alert:
-            while not self._stopped:
-                if pipeline.poll():
+        while True:
+            with self._changed:
+                if self._stopped:
+                    return
+                if self._pipeline.poll():
                     self._settle()
-                self._alert.wait(pipeline.poll_seconds)
+                seconds = self._pipeline.poll_seconds
+            self._transfers.wait(seconds)
 
     def _settle(self) -> bool:
         if events := self._pipeline.settle():
             self._send(events)
         self._changed.notify()
         if self._pipeline.awaits_poll:
-            self._alert.notify()
+            self._transfers.wake()
         return bool(events)

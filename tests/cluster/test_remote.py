@@ -4,6 +4,7 @@ import asyncio
 import errno
 import select
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from epd.cluster.actor import RankActor
 from epd.cluster.remote import RemoteWorker
 from epd.errors import WorkerLost
 from epd.protocol.messages import Token
+from epd.transfer.transfers import Transfers
 from epd.worker.loop import Worker
 
 
@@ -26,6 +28,7 @@ class Echo:
 
     def __init__(self):
         self._events = []
+        self.transfers = Transfers("D0", "inline", 60, time.monotonic)
 
     def handle(self, command):
         self._events.append(command)

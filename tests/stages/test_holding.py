@@ -42,6 +42,7 @@ class Holding(RuleBasedStateMachine):
         if entries:
             for (name, _), entry in entries.items() if encoded else ():
                 self.cache.write(entry, torch.full((entry.tokens, 1), float(name)))
+                self.cache.mark_ready(entry)
             self.claims.append(({}, {int(key[0]): entry for key, entry in entries.items()}, None))
 
     @precondition(lambda self: self.claims and self.leases.room)

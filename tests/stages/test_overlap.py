@@ -85,7 +85,7 @@ def test_a_short_request_passes_a_long_one_and_holds_nothing_until_its_turn(tiny
             assert gate.reached.wait(30)
             short = pool.submit(server.chat, ask(noise(), "?", detail="low"), 2)
             wait_until(lambda: len(received(encoder, SupplyPixels)) == 2)
-            wait_until(lambda: not encoder.pipeline._encode._asked)
+            wait_until(lambda: not encoder.pipeline._encode._queue.asked)
             assert len(wait_until(lambda: received(server.local["D0"], Reserve))) == 1
         assert long.result().choices
         assert short.result().choices
