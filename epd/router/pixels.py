@@ -53,7 +53,9 @@ class PixelSource:
         parts = [item.plan.recipe.parts[index] for index in need.parts]
         nbytes = pixel_bytes(parts)
         with self.progress.transfers() as transfers:
-            buffer = transfers.exports.buffer(nbytes, need.request_id, transports, self._pool)
+            buffer = transfers.exports.buffer(
+                nbytes, need.request_id, transports, self._pool, self.progress.unlocked
+            )
         self._items.render(item, parts, buffer.data, deadline)
         layouts = tuple(
             PartLayout(i, p.shape, p.keep) for i, p in zip(need.parts, parts, strict=True)

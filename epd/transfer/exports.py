@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -47,8 +47,10 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class _Copy:
-    """An export whose bytes are being copied. It holds the leases itself until the copy has ended,
-    so that releasing the request cannot free memory that a thread still writes."""
+    """An export whose bytes are being copied.
+
+    It holds the leases meanwhile, so that an abort cannot free memory that a thread still writes.
+    """
 
     holder: str
     payloads: Sequence[Payload]
@@ -104,12 +106,23 @@ class Exports:
         self._copies_by_holder.setdefault(holder, set()).add(copy)
         self._advance(copy)
 
-    def buffer(self, nbytes: int, holder: str, transports: Transports, pool: BufferPool) -> Buffer:
-        """Memory for bytes that are yet to be made, so that they need no copy."""
+    def buffer(
+        self,
+        nbytes: int,
+        holder: str,
+        transports: Transports,
+        pool: BufferPool,
+        unlocked: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> Buffer:
+        """Memory for bytes that are yet to be made, so that they need no copy.
+
+        `unlocked` releases the caller's lock while a segment is created.
+        """
         if buffer := self._pool_buffer(nbytes, holder, transports, pool):
             return buffer
-        shm = self._shm_for(nbytes, transports)
-        return self._copy_buffer(nbytes, holder, _create(shm, nbytes) if shm else None)
+        with unlocked():
+            segment = _create(shm, nbytes) if (shm := self._shm_for(nbytes, transports)) else None
+        return self._copy_buffer(nbytes, holder, segment)
 
     def release(self, holder: str) -> None:
         for copy in self._copies_by_holder.get(holder, ()):

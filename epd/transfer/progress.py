@@ -1,4 +1,4 @@
-"""A thread that keeps a process's transfers moving."""
+"""A thread that polls the transfers of a process without a worker loop, and their lock."""
 
 import threading
 from collections.abc import Iterator
@@ -20,6 +20,15 @@ class ProgressThread:
         with self._lock:
             yield self._transfers
         self._transfers.wake()
+
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Within `transfers`, around slow work that touches no shared state."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
 
     def close(self) -> None:
         with self.transfers() as transfers:

@@ -45,9 +45,10 @@ def holding(owner, name):
 
 
 COPIES = {
+    "a segment for pixels": (shm, "_reserve", True),
     "pixels in": (HostRegion, "copy_in", True),
     "embeddings out": (HostRegion, "copy_out", True),
-    "a new segment": (shm, "_reserve", False),
+    "a segment for KV": (shm, "_reserve", False),
     "KV out": (HostRegion, "copy_out", False),
     "KV in": (HostRegion, "copy_in", False),
 }
