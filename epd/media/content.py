@@ -11,7 +11,7 @@ from blake3 import blake3
 from epd.errors import TooLarge
 from epd.media.deadline import Deadline
 
-_IN_MEMORY = 16 << 20  # more goes to a nameless file, or memory would follow a clip's length
+_IN_MEMORY = 16 << 20  # larger files go to a temporary file, so that a long clip takes no RAM
 _READ_BYTES = 64 << 10
 
 
@@ -31,7 +31,7 @@ class Content:
         return os.pread(self._store.fileno(), count, offset)
 
     def open(self, deadline: Deadline | None = None) -> IO[bytes]:
-        """A reader with its own position. Past the deadline it raises, which stops a decoder."""
+        """A reader with its own position. Reading past the deadline raises, to stop a decoder."""
         return io.BufferedReader(_Reader(self, deadline), _READ_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""Read data URLs as people write them."""
+"""Read data URLs, and tolerate the common departures from the standard."""
 
 import binascii
 from collections.abc import Iterator

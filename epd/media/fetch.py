@@ -27,7 +27,7 @@ class Fetcher:
         self._tls = httpx.create_ssl_context()  # slow to make, and safe to share
 
     async def fetch(self, source: str | bytes | Path, limit: SizeLimit) -> Content:
-        """A string is a URL, which anyone may have written. A Path is the program's own."""
+        """A string is an untrusted URL. A Path comes from the Python API, and is trusted."""
         if isinstance(source, bytes):
             limit.check(len(source))
             return await asyncio.to_thread(Content.of, source)
@@ -65,7 +65,7 @@ class Fetcher:
         for _ in range(_MAX_REDIRECTS + 1):
             if url.scheme not in ("http", "https") or not url.host:
                 raise RequestError("the URL must start with data:, http://, https:// or file://.")
-            # A bare transport keeps no cookie, and uses no proxy that would look the name up anew.
+            # A bare transport keeps no cookies, and uses no proxy, which would resolve again.
             async with (
                 httpx.AsyncHTTPTransport(verify=self._tls) as transport,
                 aclosing(await self._get(transport, url)) as response,
@@ -112,7 +112,7 @@ async def _receive(response: httpx.Response, limit: SizeLimit) -> Content:
 def _read_file(path: Path, limit: SizeLimit) -> Content:
     spool = Spool(limit)
     try:
-        # Without blocking, or a named pipe would hold the thread for ever.
+        # Open without blocking, or a named pipe would hold the thread for ever.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):

@@ -28,7 +28,7 @@ class Guard:
         self._resolve = resolver
 
     async def addresses(self, host: str) -> list[str]:
-        """Where `host` may be reached. Connect to these: a second look-up could give others."""
+        """The allowed addresses of `host`. Connect to these: a second look-up could differ."""
         listed = host.lower().rstrip(".") in self._domains
         if self._domains and not listed:
             raise RequestError(f"{host:.100} is not among the --allowed-media-domains.")
@@ -44,7 +44,7 @@ class Guard:
         return addresses
 
     def file(self, path: str) -> Path:
-        """With links resolved. What lies outside gets one answer, whether it exists or not."""
+        """Resolve links. Every path outside the folder gets the same error, existing or not."""
         if self._folder is None:
             raise RequestError("file: URLs work only under --allowed-local-media-path.")
         try:

@@ -14,12 +14,12 @@ from epd.media.deadline import Deadline
 from epd.models.recipe import Size
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-# Editors write much XMP.
+# Image editors write more XMP text into a PNG than pillow allows by default.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)
 
 Picture = Image.Image
 
-# Named, because some of pillow's other formats run outside programs on the bytes.
+# The formats are listed, because some of pillow's others run external programs on the bytes.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _BAND_PIXELS = 1 << 20
 TO_UPRIGHT = {
@@ -51,7 +51,7 @@ def check_pixels(size: tuple[int, int], most: int) -> None:
 class Images:
     def __init__(self, max_pixels: int) -> None:
         self.max_pixels = max_pixels
-        if Image.MAX_IMAGE_PIXELS:  # pillow's own limit is one for the process, and may be lower
+        if Image.MAX_IMAGE_PIXELS:  # pillow's own limit is process-wide, and may be below ours
             Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
 
     def probe(self, content: Content, deadline: Deadline) -> Size:
@@ -60,7 +60,7 @@ class Images:
             return upright_size(image.size, _orientation(image))
 
     def decode(self, content: Content, deadline: Deadline, least: Size | None = None) -> Picture:
-        """Upright 8-bit RGB, laid on white. With `least`, a JPEG may come smaller, down to that."""
+        """Upright 8-bit RGB over white. A JPEG may be decoded smaller, down to the size `least`."""
         with self._open(content, deadline) as image:
             orientation = _orientation(image)
             if least:
@@ -88,7 +88,7 @@ class Images:
 
 
 def file_of(picture: Picture) -> bytes:
-    """A program's own PIL image as an uncompressed file, which then goes the way of any other."""
+    """A caller's PIL image as an uncompressed file, which is then handled like any other file."""
     try:
         picture.load()
         rgb = upright(_as_rgb(picture), _orientation(picture))
@@ -99,12 +99,12 @@ def file_of(picture: Picture) -> bytes:
 
 
 def _orientation(image: Picture) -> int:
-    if image.format == "TIFF":  # pillow turns these itself
+    if image.format == "TIFF":  # pillow applies a TIFF's orientation itself
         return 1
     try:
         # PNG's own getexif would decode the pixels, to look for EXIF data behind them.
         orientation = Picture.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # however it is damaged, a viewer shows the picture all the same
+    except Exception:  # a viewer shows the picture however its EXIF data is damaged
         return 1
     return int(orientation) if orientation in TO_UPRIGHT else 1
 
@@ -115,7 +115,7 @@ def _as_rgb(image: Picture) -> Picture:
     if image.mode.startswith("I") or image.mode == "F":
         image = _deep_grey(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # inks look as their profile says, if it can be read
+        with suppress(ImageCms.PyCMSError):  # convert CMYK by its colour profile, if readable
             srgb = ImageCms.createProfile("sRGB")
             image = (
                 ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
@@ -123,7 +123,7 @@ def _as_rgb(image: Picture) -> Picture:
             )
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
-    # In bands: whole, each step would be another copy, and would keep the GIL from other streams.
+    # Convert in bands. Each step on the whole image would copy it, and hold the GIL for long.
     rgb, rows = Image.new("RGB", image.size, None), max(_BAND_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
         band = image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -147,13 +147,13 @@ def _scale_transparent_colour(image: Picture) -> None:
 
 
 def _deep_grey(image: Picture) -> Picture:
-    """Scaled: a plain conversion would clip 16 bits to white, and fractions to black."""
+    """Scale to 8 bits: a plain conversion would clip 16 bits to white, and floats to black."""
     values = np.asarray(image)
     if image.mode.startswith("I;16"):
         grey = (values >> 8).astype(np.uint8)
         if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
             grey = 255 - grey  # a TIFF in which zero is white
-    else:  # these have no white of their own, so it is the first of the usual ones that fits
+    else:  # these modes define no white level, so take the first usual level that fits
         values = np.nan_to_num(values.astype(np.float32), posinf=0).clip(0)
         peak = float(values.max())
         white = next((n for n in (1, 255, 65535)[image.mode == "I" :] if peak <= n), peak)

@@ -32,7 +32,7 @@ from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Modality
 
 File = str | bytes | Path | Picture  # a string is a URL
-# Given frame numbers in order, yields those that decode. JPEGs may be as small as the size.
+# Takes frame numbers in order, and the smallest size for JPEGs. Yields the frames that decode.
 _Decode = Callable[[Sequence[int], Deadline, Size | None], Iterator[tuple[int, Picture]]]
 
 _FETCHES_AT_ONCE = 8  # for each request
@@ -43,14 +43,14 @@ class Source:
     """An image or a video, as a request names it."""
 
     modality: Modality
-    file: File | tuple[File, ...] = field(repr=False)  # several are a video's frames
+    file: File | tuple[File, ...] = field(repr=False)  # a tuple holds a video's frames
     label: str  # how errors name it
     low_detail: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """It keeps its bytes, in case an encoder asks for its pixels."""
+    """A planned image or video. It keeps its file's bytes, in case an encoder asks for pixels."""
 
     modality: Modality
     label: str
@@ -77,7 +77,7 @@ class Items:
         self._cutter = fastest_cutter(ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "band"))
 
     async def plan(self, sources: Sequence[Source], options: MediaOptions) -> list[Item]:
-        """Fetch, hash and read the headers. What is over a limit is refused here."""
+        """Fetch, hash and read the headers. An item over a limit is refused here."""
         self._check_counts(sources)
         turns = asyncio.Semaphore(_FETCHES_AT_ONCE)
         tasks = [asyncio.create_task(self._plan(source, options, turns)) for source in sources]
@@ -182,7 +182,7 @@ class Items:
     def _frame_list(
         self, contents: list[Content], options: MediaOptions
     ) -> tuple[bytes, ItemPlan, _Decode]:
-        """The client has sampled them: `fps` is their rate, and `num_frames` thins them."""
+        """The client has sampled the frames: `fps` is their rate, and `num_frames` thins them."""
         sizes = {self._images.probe(content, self.deadline()) for content in contents}
         if len(sizes) != 1:
             raise RequestError("a list of frames must have one or more, all of one size.")
@@ -213,7 +213,7 @@ class Items:
 def _filled(
     wanted: list[int], decoded: Iterator[tuple[int, Picture]]
 ) -> Iterator[tuple[int, Picture]]:
-    """A frame that will not decode repeats the one before, or at the start the first that does."""
+    """Replace a frame that will not decode by the frame before, or else by the first good frame."""
     waiting, last = list(reversed(wanted)), None
     for number, picture in decoded:
         while waiting and waiting[-1] <= number:

@@ -10,7 +10,7 @@ _PATCH = 48  # pixels between the colours that a scene blends
 _GRAIN = 12  # levels of noise, which make a file about as large as a photograph's
 _FPS = 8
 _PAN = 4  # pixels a frame
-# Or the bytes would depend on the number of cores, and with AVX-512 on what memory held before.
+# Without these, x264's output depends on the core count, and with AVX-512 on stale memory.
 _X264 = {"preset": "veryfast", "threads": "1", "x264-params": "cpu-independent=1"}
 
 

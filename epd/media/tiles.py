@@ -25,7 +25,7 @@ _Rows = Callable[[int, int], Pixels]
 
 
 class Cutter:
-    """The plain way, through pillow. It defines what is right."""
+    """The reference implementation, through pillow."""
 
     def cut(
         self, picture: Picture, cuts: Sequence[Cut], resample: Resample, deadline: Deadline
@@ -41,7 +41,7 @@ class Cutter:
 
 
 class BandCutter(Cutter):
-    """The same bytes, from C. Each band of rows is resized and written out while in the cache."""
+    """pillow's bytes, from C. Each band of rows is resized and written while in the CPU's cache."""
 
     def __init__(self, resizer: Resizer, threads: Executor) -> None:
         self._resizer = resizer
@@ -68,7 +68,7 @@ class BandCutter(Cutter):
         resample: Resample,
         deadline: Deadline,
     ) -> None:
-        """Take each distinct next step. Its result is kept whole only if another step follows."""
+        """Run each distinct next resize. Its whole result is kept only if another follows."""
         groups = defaultdict(list)
         for (step, *rest), cut in chains:
             groups[step].append((rest, cut))
@@ -90,7 +90,7 @@ class BandCutter(Cutter):
             return band(0, step.height)
         starts = range(0, step.height, height)
         bands = [self._threads.submit(band, y, min(y + height, step.height)) for y in starts]
-        # Wait for all before raising: none may write to the buffer after its owner has let go.
+        # Wait for every band before raising: none may write to the buffer once it is released.
         for error in [future.exception() for future in bands]:
             if error:
                 raise error
@@ -148,7 +148,7 @@ def fastest_cutter(threads: Executor) -> Cutter:
 
 
 def _steps(size: Size, tile: Tile) -> list[Size]:
-    """The resizes that change anything. If none does, one step copies."""
+    """The resizes that change anything. If there are none, a single step that only copies."""
     return [step for before, step in pairwise([size, *tile.resizes]) if step != before] or [size]
 
 

@@ -42,7 +42,7 @@ _ORIENTATIONS: dict[tuple[int, ...], int] = {
 class VideoIndex:
     clip: Clip
     stamps: NDArray[np.int64]  # of each frame, in the stream's time base and in order of display
-    keyframes: list[int]  # their stamps
+    keyframes: list[int]  # the keyframes' timestamps
     orientation: int
 
     def keyframe_before(self, stamp: int, back: int = 0) -> int:
@@ -74,7 +74,7 @@ class Videos:
     def frames(
         self, content: Content, index: VideoIndex, wanted: Sequence[int], deadline: Deadline
     ) -> Iterator[tuple[int, Picture]]:
-        """Those of the `wanted` frames that decode, in order. The others are never converted."""
+        """The `wanted` frames that decode, in order. Unwanted frames are never converted to RGB."""
         numbers = {int(index.stamps[number]): number for number in wanted}
         converter = VideoReformatter()
         with self._open(content) as (container, stream):
@@ -116,7 +116,7 @@ class Videos:
 def _packets(
     container: InputContainer, stream: VideoStream, deadline: Deadline
 ) -> Iterator["av.Packet[VideoStream]"]:
-    """A file that is cut short ends where it is cut."""
+    """A truncated file ends at its last readable packet, without an error."""
     with suppress(av.InvalidDataError, av.EOFError):
         for packet in container.demux(stream):
             deadline.check()
@@ -125,7 +125,7 @@ def _packets(
 
 
 def _timing(stamps: NDArray[np.int64], stream: VideoStream) -> tuple[Sequence[float], float]:
-    """Each frame's time, and the mean rate. Matroska rounds to milliseconds, which is undone."""
+    """Each frame's time, and the mean rate. Matroska's rounding to milliseconds is undone."""
     tick = float(stream.time_base or Fraction(1, 1000))
     times = (stamps - stamps[0]) * tick
     for rate in (stream.average_rate, stream.guessed_rate):
@@ -166,7 +166,7 @@ def _frames_of_run(
     index: VideoIndex,
     decode: Callable[[int, set[int]], Iterator[av.VideoFrame]],
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    """A frame that does not come is tried from earlier keyframes, and then left out.
+    """A frame that fails to decode is retried from earlier keyframes, and then left out.
 
     With intra refresh, as cameras use, a keyframe is only where the picture begins to recover.
     """
@@ -197,7 +197,7 @@ def _decode_run(
         # A seek may land a keyframe early.
         if not (started := started or (packet.is_keyframe and (packet.pts or 0) >= keyframe)):
             continue
-        if codec.name == "h264":  # in the others, a frame so marked can still be needed
+        if codec.name == "h264":  # other codecs may still need a "non-reference" frame
             codec.skip_frame = "DEFAULT" if packet.pts in stamps else "NONREF"
         with suppress(av.FFmpegError):  # a bad frame is lost, and the position is kept
             yield from codec.decode(packet)

@@ -11,7 +11,7 @@ HANDLE_VERSION = 1
 
 Transport = Literal["nixl", "shm", "inline"]
 Memory = Literal["DRAM", "VRAM"]
-Natural = Annotated[int, Field(ge=0, lt=2**53)]  # what every JSON reader holds exactly
+Natural = Annotated[int, Field(ge=0, lt=2**53)]  # integers that every JSON reader holds exactly
 Extent = tuple[Natural, Natural]  # start and length, in bytes
 
 
@@ -55,7 +55,7 @@ class NixlHandle(_Versioned):
     """Bytes that stay where they are for as long as `owner` keeps `key` at `key_address`."""
 
     owner: str
-    pieces: tuple[Piece, ...]  # one a rank
+    pieces: tuple[Piece, ...]  # one for each rank
     key_address: Natural
     key: Natural
     transport: Literal["nixl"] = "nixl"

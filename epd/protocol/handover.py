@@ -63,12 +63,12 @@ class DisaggregatedParams:
     request_type: RequestType = "context_and_generation"
     multimodal_hashes: tuple[str, ...] = ()
     ec_items: dict[str, EncodedItem] = field(default_factory=dict, repr=False)  # by mm_hash
-    # Time, row and column of each token of the prompt, and what later tokens add to their index.
+    # Each prompt token's time, row and column. Later tokens take their index plus the delta.
     mrope_position_ids: tuple[tuple[Natural, ...], ...] | None = field(default=None, repr=False)
     mrope_position_deltas: int | None = None
     ctx_request_id: str | None = None
     kv_handle: KvHandle | None = field(default=None, repr=False)
-    first_gen_tokens: tuple[int, ...] = ()  # one a choice
+    first_gen_tokens: tuple[int, ...] = ()  # one for each choice
     first_gen_log_probs: tuple[Logprobs, ...] = ()
     agents: dict[str, bytes] = field(default_factory=dict, repr=False)  # NIXL metadata, by name
     version: int = PARAMS_VERSION
@@ -91,7 +91,7 @@ class DisaggregatedParams:
     @staticmethod
     def from_json(text: str | bytes) -> "DisaggregatedParams":
         try:
-            # The version first: another one's fields need not look like ours.
+            # Check the version first, since another version may have other fields.
             _check_version(_Envelope.model_validate_json(text).version)
             return _PARAMS.validate_json(text)
         except ValidationError as error:
@@ -110,7 +110,7 @@ def _check_version(version: int) -> None:
 
 
 def checked(params: DisaggregatedParams) -> DisaggregatedParams:
-    """For those that a program made or changed: a field of the wrong type is named."""
+    """Check params that a program made or changed. The error names a field of the wrong type."""
     return DisaggregatedParams.from_json(_PARAMS.dump_json(params, warnings=False, fallback=repr))
 
 

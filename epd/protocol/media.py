@@ -16,7 +16,7 @@ class Edges(BaseModel):
 
 
 class MediaOptions(BaseModel):
-    """None leaves the choice to the checkpoint. docs/media.md explains each."""
+    """None leaves the choice to the checkpoint. docs/media.md explains each option."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -19,16 +19,16 @@ class Job:
     sampling: Sampling
     priority: tuple[int, float]  # the client's priority, then the arrival time; lowest goes first
     choices: tuple[int, ...] = (0,)
-    generated: tuple[int, ...] = ()  # by earlier attempts at a single choice; they replay as output
-    pinned: bool = False  # it could not resume, so it must not be preempted
+    generated: tuple[int, ...] = ()  # a single choice's output in earlier attempts, to resume from
+    pinned: bool = False  # the request cannot be resumed, so it must not be preempted
 
 
 @dataclass(frozen=True, slots=True)
 class Consumer:
-    """Who will pull what a command makes."""
+    """The process that will pull the tensors that a command produces."""
 
     transports: Transports
-    unhurried: bool = False  # it may take minutes, so its leases must not fill a pool
+    unhurried: bool = False  # it may pull minutes later, so its leases must not fill a pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Encode:
     """Answered by `NeedPixels` for each item that is not cached, and by `Encoded`s."""
 
     request_id: str
-    parts: Mapping[PartKey, int]  # this encoder's share of the request's, and their token counts
+    parts: Mapping[PartKey, int]  # the parts that this encoder gets, with their token counts
     consumer: Consumer | None  # None if this worker will prefill the request itself
 
 
@@ -71,7 +71,7 @@ class Origin:
 class Encoded:
     """Parts that have become ready: an encoder's event, which goes on to prefill as a command.
 
-    The first comes when the encoder turns to the request, and may have no parts.
+    A request's first `Encoded` comes when the encoder starts on it, and may have no parts.
     """
 
     request_id: str
@@ -96,7 +96,7 @@ class Generate:
     request_id: str
     job: Job
     params: DisaggregatedParams
-    consumer: Consumer | None = None  # of the KV of a `context_only`
+    consumer: Consumer | None = None  # who will pull the KV of a `context_only` request
     coming: frozenset[str] = frozenset()  # items whose parts will follow as `Encoded`
 
 
@@ -117,20 +117,20 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Renew:
-    """These requests are alive. One that a worker does not hear of again in time expires."""
+    """These requests are alive. A worker releases a request that is not renewed in time."""
 
     request_ids: tuple[str, ...]
-    seconds: float | None = None  # by default, a lease's time
+    seconds: float | None = None  # by default, `lease_seconds`
 
 
 @dataclass(frozen=True, slots=True)
 class Decline:
-    """Tell the owners of these handles, whoever they are, that no pull is to come."""
+    """Tell the owners of the handles in `params` that no pull will come."""
 
     params: DisaggregatedParams
 
 
-Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # these may take memory
+Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # may allocate memory
 Command = Order | Stop | Release | Renew | Decline
 
 
@@ -158,7 +158,7 @@ class Token:
 @dataclass(frozen=True, slots=True)
 class Prefilled:
     request_id: str
-    tokens: tuple[Token, ...]  # one a choice
+    tokens: tuple[Token, ...]  # one for each choice
     cached_tokens: int  # how much of the prompt the prefix cache had
     handover: DisaggregatedParams | None  # of a `context_only`
 

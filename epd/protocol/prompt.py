@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from blake3 import blake3
 
-BLOCK_SIZE = 16  # tokens a KV block; kernels/cpu/attention.c has the same number
+BLOCK_SIZE = 16  # tokens per KV block; kernels/cpu/attention.c has the same number
 
 Modality = Literal["image", "video"]
 Grid = tuple[int, int, int]  # frames, rows, columns
@@ -44,7 +44,7 @@ class MediaItem:
     mm_hash: str
     grid: Grid
     part_tokens: tuple[int, ...]  # the rows of embeddings that each part gives
-    spans: tuple[Span, ...]  # those rows fill these in order; markers may lie between them
+    spans: tuple[Span, ...]  # its placeholders, in order; markers may lie between spans
     time_step: float = 1.0  # with MRoPE, how far apart the grid's frames lie
 
 
@@ -64,6 +64,6 @@ class Prompt:
         return tuple(item.mm_hash for item in self.items)
 
     def digest(self, position_delta: int) -> str:
-        """The same for two prompts only if their KV is."""
+        """Two prompts have the same digest only if they have the same KV."""
         digest = blake3(repr((self.hashes, position_delta)).encode())
         return digest.update(array("q", self.token_ids).tobytes()).hexdigest(16)

@@ -109,7 +109,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """What a worker needs of `SamplingParams`, with nothing left open: every attempt gets this."""
+    """`SamplingParams` for a worker, with defaults and seed fixed, so that all attempts agree."""
 
     max_tokens: int
     seed: int = 0
@@ -134,7 +134,7 @@ class Sampling:
 
 
 class Logprobs(NamedTuple):
-    """Of the model's own distribution, before any penalty, grammar or temperature."""
+    """From the model's own distribution, before any penalty, grammar or temperature."""
 
     chosen: float
-    top: tuple[tuple[int, float], ...]  # token ids and theirs, the likeliest first
+    top: tuple[tuple[int, float], ...]  # token ids with their logprobs, the likeliest first

@@ -13,19 +13,19 @@ from epd.transfer.region import LocalRegion
 
 logger = logging.getLogger(__name__)
 
-_READS = 3  # the first also sets the link up
-_SLOW = 2e9  # bytes a second: above TCP over loopback, and below PCIe or RDMA
+_READS = 3  # the first READ also sets the connection up
+_SLOW = 2e9  # bytes per second: above TCP over loopback, and below PCIe or RDMA
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class LinkSpeed:
-    speed: float  # bytes a second. A read's end is seen only at a poll, so it may be faster
+    speed: float  # bytes per second; a lower bound, since a read's end is seen only at a poll
     source: Memory
     target: Memory
 
 
 class BandwidthProbe:
-    """Every worker offers scratch memory of its pools' kind, and reads its peers' into that."""
+    """Each worker has scratch memory on its pools' device, and reads its peers' scratch into it."""
 
     def __init__(self, agent: NixlAgent, scratch: LocalRegion, clock: Callable[[], float]) -> None:
         self._agent = agent
@@ -34,10 +34,10 @@ class BandwidthProbe:
         self._links: dict[str, futures.Future[LinkSpeed | None]] = {}
 
     def measure(self, peers: Iterable[str]) -> Iterator[None]:
-        """One after another, so that they do not share the wire. Yields while it must wait."""
+        """Time one link at a time, so that none shares the network. Yields while it must wait."""
         for peer in peers:
             link, times, ours = None, [], self._scratch.descriptor
-            with suppress(TransferFailed):  # it has died, which the supervisor reports
+            with suppress(TransferFailed):  # the peer has died, which the supervisor reports
                 if theirs := self._agent.scratch_of(peer):
                     nbytes = min(ours.nbytes, theirs.nbytes)
                     for _ in range(_READS):
@@ -49,7 +49,7 @@ class BandwidthProbe:
                 result.set_result(link)
 
     def links_from(self, peers: Iterable[str], seconds: float) -> list[LinkSpeed]:
-        """Those that are measured in time. Call it from any thread but the one that polls."""
+        """The links that are measured within `seconds`. The polling thread must not call this."""
         done, _ = futures.wait([self._result(peer) for peer in peers], seconds)
         return [link for result in done if (link := result.result())]
 
@@ -58,7 +58,7 @@ class BandwidthProbe:
 
 
 def log_slowest(producer: str, consumer: str, links: Sequence[LinkSpeed]) -> None:
-    """Of the links between two workers' ranks."""
+    """Log the slowest of the links between two workers' ranks."""
     if not links:
         logger.warning("The link from %s to %s could not be measured.", producer, consumer)
         return

@@ -23,7 +23,7 @@ def merged(extents: Iterable[Extent]) -> list[Extent]:
 
 
 def pair(sources: Iterable[Extent], targets: Iterable[Extent]) -> Iterator[tuple[int, int, int]]:
-    """Cut two lists into copies, until either ends: source, target and length."""
+    """Match two lists byte for byte, until either ends. Yields source, target and length."""
     remaining = iter(targets)
     target = room = 0
     for source, length in sources:
@@ -41,24 +41,24 @@ def pair(sources: Iterable[Extent], targets: Iterable[Extent]) -> Iterator[tuple
 def windows(
     copies: Iterable[tuple[int, int, int]], size: int
 ) -> Iterator[list[tuple[int, int, int, int]]]:
-    """Pass copies through a buffer of `size`. For each filling: source, offset, target, length."""
-    filling, at = [], 0
+    """Group copies to fit a buffer of `size`, each as source, buffer offset, target, length."""
+    window, at = [], 0
     for source, target, length in copies:
         while length:
             moved = min(length, size - at)
-            filling.append((source, at, target, moved))
+            window.append((source, at, target, moved))
             source, at, target, length = source + moved, at + moved, target + moved, length - moved
             if at == size:
-                yield filling
-                filling, at = [], 0
-    if filling:
-        yield filling
+                yield window
+                window, at = [], 0
+    if window:
+        yield window
 
 
 def locate(
     payload: Sequence[Extent], copies: Iterable[tuple[int, int, int]]
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Turn copies from offsets in `payload` into: which extent, address, target and length."""
+    """Resolve copies' offsets in `payload`. Yields extent index, address, target and length."""
     ends = list(accumulate(length for _, length in payload))
     for offset, target, length in copies:
         while length:

@@ -97,7 +97,7 @@ class Pulls:
         return pull
 
     def decline(self, handles: Iterable[Handle], agents: Agents) -> None:
-        """Tell their owners that these handles will not be pulled, if they are still open."""
+        """Tell the handles' owners that no pull will come, so that they end the leases."""
         self.detach([self._finish(handle, agents) for handle in handles])
 
     def detach(self, reads: list[Iterator[None]]) -> None:

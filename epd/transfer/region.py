@@ -15,13 +15,15 @@ Bytes = NDArray[np.uint8]
 
 @dataclass(frozen=True, slots=True)
 class MemoryDescriptor:
+    """Where a region lies, in the terms that NIXL registers it in."""
+
     address: int
     nbytes: int
     block_bytes: int
     memory: Memory = "DRAM"
     device_index: int = 0
-    agent: str | None = None  # None in this process
-    staged: bool = False  # NIXL could not register it
+    agent: str | None = None  # the NIXL agent that has the memory; None for this process's
+    staged: bool = False  # NIXL could not register it, so its bytes pass through host memory
 
 
 class Region(ABC):

@@ -19,14 +19,14 @@ def region_of(blocks: Tensor) -> LocalRegion:
 
 
 class GpuRegion(LocalRegion):
-    """Copies take a stream of their own, as NIXL's reads do, and so do not queue behind a step.
+    """Copies use a CUDA stream of their own, as NIXL's reads do, so they never wait for a step.
 
-    No order between the streams is needed: a step holds its memory until the GPU has finished it.
+    The streams need no synchronising: a step holds its memory until the GPU has finished it.
     """
 
     def __init__(self, blocks: Tensor, window_bytes: int = _WINDOW_BYTES) -> None:
-        # The index is this process's own. It is registered with the memory and travels in handles,
-        # so a peer that numbers its GPUs otherwise still names the same registration.
+        # The device index is this process's own. It is registered with the memory and travels in
+        # handles, so a peer that numbers its GPUs differently still names the same registration.
         index, block_bytes = blocks.device.index or 0, blocks.nbytes // len(blocks)
         super().__init__(
             MemoryDescriptor(blocks.data_ptr(), blocks.nbytes, block_bytes, "VRAM", index)

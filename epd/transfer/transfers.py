@@ -108,7 +108,7 @@ class Transfers:
             self._publish(self._agent)
 
     def measure_links(self, scratch: LocalRegion) -> None:
-        """From now on, measure the link from each peer that joins and has called this too."""
+        """From now on, measure the link from each peer that joins, if it has scratch memory too."""
         if self._agent:
             self.register(scratch)
             if scratch.descriptor.staged:
