@@ -184,10 +184,11 @@ def test_a_piece_costs_the_same_at_ten_times_the_length(models, name):
 
 PLACE = record(city={"type": "string", "enum": ["Oslo", 'a"}', ""]}, zip={"type": "boolean"})
 STRICT = {
-    "plain": record(["b"], a=SHORT, b={"enum": [1, 2]}, c={"type": "boolean"}),
-    "optional": record([], a={"anyOf": [SHORT, {"type": "null"}]}, B={"const": "1"}),
+    "plain": record(["b"], a={"enum": ["1", " x\n"]}, b={"enum": [1, 2]}, c={"type": "boolean"}),
+    "optional": record([], a={"anyOf": [{"const": "x"}, {"type": "null"}]}, B={"const": "1"}),
     "nested": record(to={"$ref": "#/$defs/p"}, n={"type": "array", "items": PLACE, "maxItems": 2})
     | {"$defs": {"p": PLACE}},
+    "length": record(a=SHORT, b={"type": "string", "minLength": 2, "maxLength": 5000}),
     "pattern": record(a={"type": "string", "pattern": "^[0-9]{2}$"}),
     "mixed": record(
         a={"enum": ["1", 2, None]}, b={"type": ["string", "null"], "enum": ["x", None]}
@@ -250,6 +251,25 @@ def test_a_strict_tool_is_called_in_the_models_own_syntax(models, name):
         assert not accepts(speaker, grammar, speaker.calls(("f", bad)))
 
 
+def test_a_strict_string_cannot_hold_what_would_end_it(models):
+    speaker = speaker_of(models, "qwen3_5")
+    grammar = use_of(speaker.planner, record(a=TEXT), "auto").grammar(speaker.planner.vocabulary)
+    assert accepts(speaker, grammar, speaker.calls(("f", {"a": "</p>\n<param"})))
+    for text in ("x</parameter>y", "x\n<parameter=b>\ny"):
+        assert not accepts(speaker, grammar, speaker.calls(("f", {"a": text})))
+
+
+def test_a_schema_that_refers_to_itself_often_is_not_unrolled(models):
+    planner = speaker_of(models, "gemma4").planner
+
+    def cost(count):
+        node = record([], **{f"k{n}": {"$ref": "#/$defs/n"} for n in range(count)})
+        use = use_of(planner, record(a={"$ref": "#/$defs/n"}) | {"$defs": {"n": node}}, "required")
+        return lines_run(lambda: use.grammar(planner.vocabulary))
+
+    assert cost(12) < 3**2 * cost(4)
+
+
 def test_a_marker_that_is_spelled_out_does_not_evade_a_strict_tool(models):
     speaker = speaker_of(models, "qwen3")
     grammar = use_of(speaker.planner, record(), "auto").grammar(speaker.planner.vocabulary)
@@ -261,6 +281,12 @@ def test_a_marker_that_is_spelled_out_does_not_evade_a_strict_tool(models):
 def test_a_name_that_the_format_cannot_hold_is_refused():
     with pytest.raises(RequestError, match="cannot call 'a>b'"):
         ToolUse([Tool.model_validate(tool("a>b", {}))], "auto", True, TOOL_FORMATS["qwen3_xml"][0])
+
+
+def test_markers_that_are_not_tokens_get_a_warning(models, caplog):
+    config = Config(chat_template="{{ messages[0].content }}<think>")
+    assert Planner(models("smolvlm").family, config).parsers.thought is None
+    assert "reasoning stays in the content" in caplog.text
 
 
 def test_a_parser_can_be_named_or_switched_off(models):

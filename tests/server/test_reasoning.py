@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from epd.engine.sampling.grammar import GrammarMatcher
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 HELLO = ask("Hello")
 THOUGHT = "Hm.\n\nIs it {é}?"
 YES = {"choice": ["yes"]}
-FIELDS = {"city": {"type": "string", "maxLength": 4}, "days": {"enum": [1, 2]}}
+FIELDS = {"city": {"type": "string", "enum": ["1234", "Oslo"]}, "days": {"enum": [1, 2]}}
 TRIP = tool("trip", {"type": "object", "properties": FIELDS, "required": list(FIELDS)})
 OSLO = {"city": "1234", "days": 2}
 
@@ -171,7 +172,8 @@ def test_a_forced_call_follows_the_thought(speaker, thinker, choice):
         completion = complete(thinker, tools=[TRIP], tool_choice=choice)
     assert said(completion) == (THOUGHT, None, "tool_calls")
     [(name, arguments)] = calls_in(completion.choices[0].message)
-    assert (name, len(arguments["city"]) <= 4, arguments["days"] in (1, 2)) == ("trip", True, True)
+    assert name == "trip"
+    jsonschema.validate(arguments, TRIP["function"]["parameters"])
 
 
 def test_a_call_that_the_model_leaves_unfinished_is_not_reported_as_made(speaker, thinker):

@@ -4,7 +4,7 @@
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from epd.frontend.parsers.json_calls import copy_json, string_piece
 from epd.frontend.parsers.lark import Rules, can_be_taken_apart
@@ -38,7 +38,7 @@ class Gemma4(ToolFormat):
             yield from text.skip_blanks_and(_CLOSER)
 
     def call_rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        value = _value_rule(rules, schema, 0) if can_be_taken_apart(schema) else rules.json(schema)
+        value = _ValueRules(rules).of(schema) if can_be_taken_apart(schema) else rules.json(schema)
         return f"{rules.text(_CALL + name)} {value} {rules.marker(_CLOSER)}"
 
 
@@ -114,35 +114,46 @@ def _read_key(text: TextStream) -> Parsing[str | None]:
     return key if (yield from text.skip_blanks_and(":")) else None
 
 
-def _value_rule(rules: Rules, schema: Schema, depth: int) -> str:
-    strings, native, others = [], [], []
-    for branch in schema.branches():
-        if string := rules.unquoted(branch, (_QUOTE,)):
-            strings.append(string)
-        elif depth < _MAX_RULE_DEPTH and (container := _container_rule(rules, branch, depth + 1)):
-            native.append(container)
-        else:
-            others.append(branch.node)
-    if strings:
-        native.append(f"{rules.marker(_QUOTE)} {rules.ended_by(rules.terminal(*strings), _QUOTE)}")
-    if others:
-        native.append(rules.json(schema.at({"anyOf": others} if others[1:] else others[0])))
-    return rules.rule(*native)
+class _ValueRules:
+    """Lark rules for values in Gemma's syntax."""
 
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        # By a schema's id and depth. Following each reference anew would take exponential time.
+        self._known: dict[tuple[int, int], str] = {}
 
-def _container_rule(rules: Rules, schema: Schema, depth: int) -> str | None:
-    match schema.node:
-        case {"type": "array", "items": dict(items)} if schema.has_only("type", "items"):
-            item = _value_rule(rules, schema.at(items), depth)
-            return f'"[" ({item} ("," {item})*)? "]"'
-    fields = schema.fields()
-    if fields is None or not all(key.replace("-", "_").isidentifier() for key, _, _ in fields):
-        return None
-    so_far, may_be_empty = "", True  # the rule for one or more of the fields so far
-    # The chat template sorts keys, so that is the order in which the model has seen them.
-    for key, field, required in sorted(fields, key=lambda field: field[0].lower()):
-        member = f"{rules.text(key + ':')} {_value_rule(rules, field, depth)}"
-        appended = [f'{so_far} ("," {member}){"" if required else "?"}'] if so_far else []
-        so_far = rules.rule(*appended, *[member] * may_be_empty)
-        may_be_empty &= not required
-    return f'"{{" {so_far}{"?" if so_far and may_be_empty else ""} "}}"'
+    def of(self, schema: Schema, depth: int = 0) -> str:
+        if (key := (id(schema.node), depth)) not in self._known:
+            self._known[key] = self._rules.rule(*self._alternatives(schema, depth))
+        return self._known[key]
+
+    def _alternatives(self, schema: Schema, depth: int) -> Iterator[str]:
+        rules, strings, others = self._rules, [], []
+        for branch in schema.branches():
+            if string := rules.unquoted(branch, (_QUOTE,)):
+                strings.append(string)
+            elif depth < _MAX_RULE_DEPTH and (rule := self._container(branch, depth + 1)):
+                yield rule
+            else:
+                others.append(branch.node)
+        if strings:
+            yield f"{rules.marker(_QUOTE)} {rules.ended_by(rules.terminal(*strings), _QUOTE)}"
+        if others:
+            yield rules.json(schema.at({"anyOf": others} if others[1:] else others[0]))
+
+    def _container(self, schema: Schema, depth: int) -> str | None:
+        match schema.node:
+            case {"type": "array", "items": dict(items)} if schema.has_only("type", "items"):
+                item = self.of(schema.at(items), depth)
+                return f'"[" ({item} ("," {item})*)? "]"'
+        fields = schema.fields()
+        if fields is None or not all(key.replace("-", "_").isidentifier() for key, _, _ in fields):
+            return None
+        so_far, may_be_empty = "", True  # the rule for one or more of the fields so far
+        # The chat template sorts keys, so that is the order in which the model has seen them.
+        for key, field, required in sorted(fields, key=lambda field: field[0].lower()):
+            member = f"{self._rules.text(key + ':')} {self.of(field, depth)}"
+            appended = [f'{so_far} ("," {member}){"" if required else "?"}'] if so_far else []
+            so_far = self._rules.rule(*appended, *[member] * may_be_empty)
+            may_be_empty &= not required
+        return f'"{{" {so_far}{"?" if so_far and may_be_empty else ""} "}}"'

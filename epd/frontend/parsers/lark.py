@@ -14,6 +14,7 @@ JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_s
 _INTEGER_RANGE = {"minimum": -(10**15), "maximum": 10**15}
 _ANY_TEXT = "/(?s:.*)/"
 _DEFINITIONS = ("$defs", "definitions")
+_MAX_COPIED = 1 << 22  # characters
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 
 
@@ -47,9 +48,9 @@ class Rules:
     def listed(self, item: str, separator: str, most: int) -> str:
         return item if most == 1 else f"{item} ({separator} {item}){{0,{most - 1}}}"
 
-    def text_without(self, markers: Sequence[str], pattern: str = _ANY_TEXT) -> str:
+    def text_without(self, markers: Sequence[str]) -> str:
         marker = " | ".join(map(self.text, markers))
-        return self.terminal(f"{pattern} & ~({_ANY_TEXT} ({marker}) {_ANY_TEXT})")
+        return self.terminal(f"{_ANY_TEXT} & ~({_ANY_TEXT} ({marker}) {_ANY_TEXT})")
 
     def ended_by(self, terminal: str, marker: str) -> str:
         """The lexer never goes back, so a marker that is plain text must join the terminal."""
@@ -59,14 +60,14 @@ class Rules:
     def unquoted(self, schema: Schema, ends: Sequence[str]) -> str | None:
         """The strings of a schema, without quotes or escapes, and holding none of `ends`.
 
-        None if the schema allows other values too, or has a rule such as `pattern`.
+        None if the schema allows other values too, or has a rule such as `pattern`. That includes
+        `maxLength`: with it, llguidance runs out of states from about 200 characters.
         """
-        match {"minLength": 0, "maxLength": "", **schema.node}:
+        match schema.node:
             case {"const": str(text)} if schema.has_only("const", "type"):
                 return None if any(end in text for end in ends) else self.text(text) or '""'
-            case {"type": "string", "minLength": int(least), "maxLength": int() | "" as most}:
-                if schema.has_only("type", "minLength", "maxLength"):
-                    return self.text_without(ends, f"/(?s:.{{{least},{most}}})/")
+            case {"type": "string"} if schema.has_only("type"):
+                return self.text_without(ends)
         return None
 
     def json(self, schema: Schema) -> str:
@@ -78,8 +79,10 @@ class Rules:
 
 
 def can_be_taken_apart(schema: Schema) -> bool:
-    """Whether `Rules.json` can resolve the references in every part of the schema."""
-    return not _OTHER_REFERENCE.search(json.dumps(schema.root))
+    """Whether `Rules.json` can resolve the references in each part, at a bearable cost."""
+    text = json.dumps(schema.root)
+    copied = text.count('"$ref"') * len(text)  # each part that refers gets all the definitions
+    return copied <= _MAX_COPIED and not _OTHER_REFERENCE.search(text)
 
 
 def bounded(schema: Any) -> Any:

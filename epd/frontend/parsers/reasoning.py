@@ -13,6 +13,9 @@ class ReasoningFormat:
     end: str
     label: str = ""  # follows the start marker, and is no part of the thought
 
+    def is_in(self, template: str) -> bool:
+        return self.start in template or self.end in template
+
 
 @dataclass(frozen=True, slots=True)
 class Thought:
@@ -57,8 +60,8 @@ class ReasoningParser:
         self.thinking = thought.is_open
         self._thought = thought
         self._may_open = not thought.is_open
-        self._label = thought.format.label if thought.needs_label else ""  # until it is passed
-        self._begun = not thought.needs_label
+        self._label = thought.format.label if thought.needs_label else ""  # empty once it is read
+        self._begun = not thought.needs_label  # the thought has text, so newlines are kept
         self._held = ""  # may yet turn out to be the label
         self._newlines = 0  # held back, since those at the thought's end are dropped
         self._gap = 0  # newlines that may still be dropped before the answer
@@ -94,7 +97,7 @@ class ReasoningParser:
         return ""
 
     def layout_in(self, text: str) -> int:
-        """How many characters at the start of the answer's next text only follow the thought."""
+        """How many leading newlines of the answer's next text are the gap after the thought."""
         self._may_open = self._may_open and not text.strip()
         count = min(len(text) - len(text.lstrip("\n")), self._gap)
         self._gap = self._gap - count if count == len(text) else 0

@@ -1,5 +1,6 @@
 """Choose a checkpoint's parsers: by the name that the user gave, or else from its chat template."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -14,6 +15,8 @@ from epd.frontend.parsers.mistral import Mistral, MistralList, MistralWithIds
 from epd.frontend.parsers.qwen3_xml import Qwen3Xml
 from epd.frontend.parsers.reasoning import ReasoningFormat, Thought
 from epd.frontend.parsers.tool_calls import ToolFormat
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -48,15 +51,15 @@ class Parsers:
     def choose(cls, config: Config, template: str, shows_tools: bool, tokenizer: Tokenizer) -> Self:
         reasoning = _candidates(REASONING_FORMATS, config.reasoning_parser, "--reasoning-parser")
         if not config.reasoning_parser:
-            reasoning = [each for each in reasoning if each.end in template]
+            reasoning = [each for each in reasoning if each.is_in(template)]
         thought = next(filter(None, (_thought(each, tokenizer) for each in reasoning)), None)
-        if config.reasoning_parser and reasoning and not thought:
-            raise ConfigError(
-                f"--reasoning-parser {config.reasoning_parser} needs the tokens "
-                f"{reasoning[0].start} and {reasoning[0].end}, which the model's tokenizer lacks."
-            )
+        if reasoning and not thought:
+            lack = f"the tokens {reasoning[0].start} and {reasoning[0].end}, which the model lacks"
+            if config.reasoning_parser:
+                raise ConfigError(f"--reasoning-parser {config.reasoning_parser} needs {lack}.")
+            logger.warning("Warning: reasoning stays in the content. Parsing it needs %s.", lack)
         known = _candidates(REASONING_FORMATS, None, "")
-        used = [each for each in known if each.end in template or each in reasoning]
+        used = [each for each in known if each.is_in(template) or each in reasoning]
         markers = tuple(dict.fromkeys(m for each in used for m in (each.start, each.end)))
         return cls(thought, _tool_format(config.tool_call_parser, template, shows_tools), markers)
 
