@@ -1,4 +1,4 @@
-"""One choice of a request, as the gateway owns it: its tokens so far, and their text."""
+"""One choice of a request: its tokens so far, and their text. The gateway keeps this state."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class TextOptions:
     """How a request's tokens become text, beyond what its `SamplingParams` say."""
 
     thought: Thought | None = None  # set if reasoning is kept apart from the text
-    # Set if a tool parser must see its markers: the other special tokens, which are still skipped.
+    # If set, only these special tokens are skipped, since a tool parser must see the others.
     skipped_ids: frozenset[int] | None = None
 
 

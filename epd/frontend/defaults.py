@@ -1,4 +1,4 @@
-"""Settle everything that a request leaves open, so that every attempt at it continues alike."""
+"""Fill in a request's sampling defaults and seed once, so that every retry samples alike."""
 
 import secrets
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ class Defaults:
     def complete(
         self, asked: SamplingParams, grammar: str | None, prompt: Prompt, context: int, param: str
     ) -> Sampling:
-        """`param` is the field that the prompt came in."""
+        """`param` names the request's field that holds the prompt, for errors."""
         self.check_tokens(asked.logit_bias, "logit_bias")
         self.check_tokens(asked.stop_token_ids, "stop_token_ids")
         max_tokens = self._length(asked, prompt, context, param)
@@ -48,7 +48,8 @@ class Defaults:
                 "min_tokens",
             )
         own = {name: getattr(asked, name) for name in _NEUTRAL if getattr(asked, name) is not None}
-        eos = frozenset() if asked.ignore_eos and not grammar else self._eos  # it ends a grammar
+        # A finished grammar allows only an end token, so ignore_eos does not apply to it.
+        eos = frozenset() if asked.ignore_eos and not grammar else self._eos
         return Sampling(
             **self._values | own,
             max_tokens=max_tokens,

@@ -22,7 +22,7 @@ from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.prompt import MediaItem, Prompt, Span
 from epd.protocol.sampling import Sampling
 
-_SHORT_TEXT = 2000  # characters that are tokenised sooner than a thread could be handed them
+_SHORT_TEXT = 2000  # characters; tokenising fewer is quicker than handing them to a thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Plan:
     prompt: Prompt
     sampling: Sampling
     params: DisaggregatedParams  # the query's own, with hashes and positions filled in
-    media: dict[str, Item]  # by mm_hash; handed-over items have none
+    media: dict[str, Item]  # by mm_hash; lacks the items that come as embeddings
     text_options: TextOptions
 
 
@@ -77,7 +77,7 @@ class Planner:
     async def prompt(self, query: Query, context: int) -> tuple[Prompt, dict[str, Item]]:
         written, param = query.prompt, _param(query)
         self._family.check_options(query.media_options)
-        # No token is longer than the longest, so this is known without the cost of tokenising.
+        # Text that would not fit even as the longest tokens is refused before it is tokenised.
         if (characters := _characters(written)) > context * self._prompt_tokenizer.longest_token:
             raise RequestError(
                 f"The prompt's text, {characters:,} characters, is far longer than the context "
@@ -129,7 +129,7 @@ def _characters(prompt: Chat | Text | Tokens) -> int:
 
 
 def _check_room(items: Sequence[Item], context: int, param: str) -> None:
-    """Only far beyond it: otherwise the count of text tokens is worth the tokenising."""
+    """Refuse media far beyond the context. A smaller excess gets a fuller error, later."""
     if (tokens := sum(sum(item.plan.part_tokens) for item in items)) > max(4 * context, 1 << 16):
         raise RequestError(
             f"The prompt has {tokens:,} tokens of media, besides its text, and the context is "
@@ -143,7 +143,7 @@ def _unplaced(item: Item) -> MediaItem:
 
 
 def _locate(items: list[MediaItem], places: list[int]) -> tuple[MediaItem, ...]:
-    """Deal the indices of the prompt's placeholders out to the items, in order."""
+    """Give each item its spans. `places` are the indices of the prompt's placeholders."""
     if len(places) != (wanted := sum(sum(item.part_tokens) for item in items)):
         raise PlaceholderMismatch(
             f"The prompt has {len(places):,} placeholders, and its {len(items)} items have "
@@ -166,7 +166,7 @@ def _locate_handed_over(
     params: DisaggregatedParams, media: dict[str, Item], places: list[int]
 ) -> tuple[MediaItem, ...]:
     if params.request_type == "generation_only":
-        # Decode needs the items only to key its prefix cache, where too wide a span does no harm.
+        # Decode uses items only in prefix cache keys, so one span over all of them is safe.
         spans = (Span(places[0], places[-1] + 1 - places[0]),) if places else (Span(0, 0),)
         return tuple(MediaItem(name, (0, 0, 0), (), spans) for name in params.multimodal_hashes)
     if strangers := [item for name, item in media.items() if name not in params.multimodal_hashes]:
@@ -190,9 +190,9 @@ def _locate_handed_over(
 def _with_positions(
     params: DisaggregatedParams, prompt: Prompt, query: Query
 ) -> DisaggregatedParams:
-    """Those that are handed over must be the prompt's own: wrong ones would poison the caches."""
+    """Add the MRoPE positions. Given ones must match, or wrong KV would enter the caches."""
     if params.request_type == "generation_only" and isinstance(query.prompt, Tokens):
-        return params  # the KV's digest vouches for the delta
+        return params  # decode checks the given delta against the KV handle's digest
     ids, delta = mrope_positions(prompt)
     given = params.mrope_position_ids, params.mrope_position_deltas
     if isinstance(query.prompt, Tokens) and given not in ((None, None), (ids, delta)):

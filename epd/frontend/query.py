@@ -1,4 +1,4 @@
-"""What can be asked of the router."""
+"""A request in the router's terms, whether it came by HTTP or from the Python API."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

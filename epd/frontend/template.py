@@ -4,15 +4,14 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
-import jinja2.ext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import jinja2
 
 from epd.errors import ConfigError, ModelError, RequestError
+from epd.frontend.jinja import environment
 from epd.frontend.query import Chat, Message, Part, Thinking, ToolCall
 from epd.models.family import Family
 
@@ -40,7 +39,7 @@ class Template:
     def __init__(self, family: Family, override: str | None) -> None:
         self.source = source = _read(override) if override else family.checkpoint.chat_template()
         try:
-            self._template = _environment().from_string(source)
+            self._template = environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
             owner = "--chat-template" if override else family.checkpoint.name
             raise ModelError(f"{owner}: the chat template is invalid ({error}).") from error
@@ -97,6 +96,7 @@ class Template:
         )
 
     def _fitted(self, chat: Chat) -> list[Message]:
+        """The messages, with those that the template would not show moved into user turns."""
         messages = list(chat.messages)
         if not self.shows_tools:
             messages = _with_tools_as_text(messages, chat.tools)
@@ -104,7 +104,7 @@ class Template:
         if lead > 1 and not self._shows_late_system:
             messages[:lead] = [_joined("system", messages[:lead])]
         fitted: list[Message] = []
-        moved = False  # whether the last fitted message became a user's by a move
+        moved = False  # whether the previous message was given the user's role here
         for index, message in enumerate(messages):
             shown = self._shows_late_system if index else self._shows_system
             moves = message.role == "system" and not shown
@@ -118,7 +118,7 @@ class Template:
 
     def _as_json(self, message: Message, escape: Escape) -> Json:
         parts = list(message.content) or [""]
-        if message.role != "user":  # some templates show only the first part of these
+        if message.role != "user":  # some templates show only such a message's first part
             parts = _merged_text(parts)
         content: Json = [self._part(part, escape, message.role == "assistant") for part in parts]
         plain = (
@@ -179,7 +179,10 @@ def _unescaped(value: Json, is_answer: bool = False) -> Json:
 
 
 def _cut_at(text: str, end: str) -> str:
-    """`end` and a space followed the last message. A template that trims it has lost the space."""
+    """Cut at `end`, which was added to the final message with a space after it.
+
+    If that space is gone the template trims messages, so the text before `end` is trimmed too.
+    """
     kept, found, rest = text.rpartition(end)
     if not found:
         raise RequestError(
@@ -234,38 +237,10 @@ def _merged_text(parts: list[Part]) -> list[Part]:
 
 
 def _read(override: str) -> str:
-    """A template's text, or the name of its file."""
+    """`override` is a template's text, or the name of its file."""
     if "{%" in override or "{{" in override:
         return override
     try:
         return Path(override).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(f"--chat-template: {override} cannot be read ({error}).") from None
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    """With the options and functions that templates expect of transformers."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

@@ -36,7 +36,7 @@ _BACKLOG = 2048
 def create_app(
     router: Router, supervisor: Supervisor, config: Config, admission: Admission, exposed: bool
 ) -> FastAPI:
-    """`exposed` is whether strangers can reach it and need no key."""
+    """`exposed` means that the server listens beyond loopback, without an API key."""
     model = config.served_model_name or config.model
     service = Service(router, Metrics(router, model, config.metrics_prefix), model)
     app = FastAPI(title="epd", version=__version__, docs_url=None, redoc_url=None)
@@ -65,7 +65,7 @@ def create_app(
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the port before anything slow starts. Connections are refused until `serve`."""
+    """Take the port before anything slow starts. It refuses connections until served."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -73,7 +73,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        # While this is on, and until one of them listens, two servers could bind the same port.
+        # With SO_REUSEADDR on, a second server could bind the port before this one listens.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         raise ConfigError(
@@ -83,7 +83,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket, own_address: str | None = None) -> str:
-    """One that listens on every interface is named by `own_address`, or else by loopback."""
+    """A listener on every interface gets `own_address` as its host, or else loopback."""
     host, port = listener.getsockname()[:2]
     if loopback := {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host):
         host = own_address or loopback
@@ -126,7 +126,7 @@ class Server(uvicorn.Server):
         self._drain_seconds = config.drain_seconds
 
     async def run_until_stopped(self) -> None:
-        # So that a restart need not wait for old connections.
+        # SO_REUSEADDR lets a restarted server bind while old connections are in TIME_WAIT.
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await self.serve([self._listener])
 

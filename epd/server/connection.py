@@ -34,7 +34,10 @@ async def read_body(request: Request, most: int) -> bytearray:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
-    """Cancel `work`, and raise ClientDisconnect, if the client leaves. The body must be read."""
+    """Run `work`. If the client leaves, cancel it and raise ClientDisconnect.
+
+    Read the request's body first, since this discards what `receive` returns.
+    """
 
     async def departure() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -53,7 +56,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Result]) -
 
 
 class EventStream(Response):
-    """Server-sent events. The status waits for the first, so an early error is an HTTP error."""
+    """Server-sent events. The HTTP status goes with the first event, so it can report an error."""
 
     media_type = "text/event-stream"
 

@@ -35,7 +35,7 @@ _STATUSES: dict[type[Exception], int] = {
     ConfigError: 400,
     Overloaded: 429,
     Unavailable: 503,
-    ClientDisconnect: 499,  # no one reads it
+    ClientDisconnect: 499,  # the client has gone, so this is never received
     EpdError: 500,
 }
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
@@ -49,7 +49,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, error.detail
     elif status is None:
         status, message = 500, f"The server failed with {type(error).__name__}. See its log."
-        # Without the error's own text, which could quote a prompt.
+        # The log leaves out the error's message, which could quote a prompt.
         logger.error(
             "%s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
         )

@@ -1,4 +1,4 @@
-"""What every request passes first: its id, the API key, and the limit on requests at once."""
+"""Middleware that gives a request its id, checks its API key, and limits concurrency."""
 
 import hmac
 import re
@@ -18,7 +18,7 @@ _PLAIN_ID = re.compile(r"[\w.:=+@-]{1,128}", re.ASCII)
 
 
 def plain_id(text: str | None) -> str | None:
-    """An id goes into headers and paths, so any other is replaced."""
+    """The client's request id, or None if it is not safe to put in headers and paths."""
     return text if text and _PLAIN_ID.fullmatch(text) else None
 
 

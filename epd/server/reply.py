@@ -30,8 +30,8 @@ class Service:
 
 
 class Reply(ABC):
-    prefix: ClassVar[str]  # of its id
-    kinds: ClassVar[tuple[str, str]]  # `object`, whole and of a chunk
+    prefix: ClassVar[str]  # of the completion's id
+    kinds: ClassVar[tuple[str, str]]  # the `object` field of a whole answer, and of a chunk
 
     def __init__(self, service: Service, body: Generating, request_id: str) -> None:
         self.service = service
@@ -53,7 +53,7 @@ class Reply(ABC):
         return self._body.form() is not None
 
     def grammar(self) -> str | None:
-        """Of the answers. This may take a while."""
+        """The grammar that the answers must follow. Compiling it is slow, so use a thread."""
         form = self._body.form()
         return (
             grammar_of(form[1], self.service.router.planner.vocabulary, form[0]) if form else None
@@ -63,7 +63,7 @@ class Reply(ABC):
     def content(
         self, index: int, request: AcceptedRequest, deltas: Sequence[Delta], whole: bool
     ) -> Json:
-        """A choice's own fields, for its next deltas."""
+        """The fields of a choice that differ between chat and text completions."""
 
     def about_prompt(self, request: AcceptedRequest) -> Json:
         wanted = self._body.return_token_ids
@@ -92,7 +92,7 @@ class Reply(ABC):
         }
 
     async def chunks(self) -> AsyncGenerator[str, None]:
-        """The first comes with the first token: one before it would fake an early start."""
+        """No chunk precedes the first token: load tools would take it for the TTFT."""
         await self._accept()
         options = self._body.stream_options or StreamOptions()
         head = {**self._head, "object": self.kinds[1]}
@@ -120,7 +120,7 @@ class Reply(ABC):
         if self.has_form:
             grammar = await asyncio.to_thread(self.grammar)
         if queries[0].sampling.logprobs is not None:
-            await asyncio.to_thread(self.token_text, 0)  # the first builds a table
+            await asyncio.to_thread(self.token_text, 0)  # the first call builds the vocabulary
         for number, query in enumerate(queries):
             name = self._head["id"] + (f"-{number}" if number else "")
             self._requests.append(await router.accept(name, replace(query, grammar=grammar)))

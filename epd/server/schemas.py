@@ -13,7 +13,7 @@ from epd.protocol.sampling import MAX_CHOICES, SamplingParams
 
 MAX_TOOLS = 128
 
-# Fields of OpenAI's or vLLM's that epd does not honour, with the values that ask for nothing.
+# OpenAI's and vLLM's fields that epd does not support, each with the values that are harmless.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -32,7 +32,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prediction": (),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": ("none",),  # with a raw prompt
+    "reasoning_effort": ("none",),  # in /v1/completions; chat supports it
     "repetition_detection": (),
     "return_prompt_text": (False,),
     "return_tokens_as_token_ids": (False,),
@@ -46,7 +46,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
     "web_search_options": (),
-    "add_special_tokens": (False,),  # with messages
+    "add_special_tokens": (False,),  # in chat; /v1/completions supports it
 }
 
 
@@ -55,7 +55,7 @@ def _one_or_many(value: Any) -> Any:
 
 
 class Body(BaseModel):
-    """Fields that no one has defined are ignored, as clients send many."""
+    """Unknown fields are ignored, since clients send many."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -121,7 +121,7 @@ class Generating(Body):
     default_max_tokens: ClassVar[int | None] = None
 
     def form(self) -> tuple[str, dict[str, Any]] | None:
-        """The field that sets the answer's form, if any, and that form as `structured_outputs`."""
+        """The field that asks for structured output, and its value as `structured_outputs`."""
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             given = self.structured_outputs

@@ -61,6 +61,6 @@ class TextReply(Reply):
         }
 
     def _name(self, token: int) -> str:
-        """Names are keys here, so parts of characters are spelled as bytes, as OpenAI does."""
+        """Names key `top_logprobs`, so a partial character is spelled in bytes to stay unique."""
         text, data = self.token_text(token)
         return text if text.encode() == data else "bytes:" + "".join(f"\\x{b:02x}" for b in data)
