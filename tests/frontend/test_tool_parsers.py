@@ -197,6 +197,7 @@ STRICT = {
     | {"$defs": {"n": record([], next={"$ref": "#/$defs/n"})}},
     "own_root": record(["a"], a=SHORT, b={"$ref": "#/properties/a"}),
     "odd_keys": record(**{"a:b>": SHORT, " c": {"const": "</parameter>"}}),
+    "words": record(a={"type": ["boolean", "null"]}, b={"type": "boolean", "const": True}),
     "empty": record(),
 }
 
@@ -249,6 +250,16 @@ def test_a_strict_tool_is_called_in_the_models_own_syntax(models, name):
     assert not accepts(speaker, grammar, speaker.calls(("f", good), ("f", good)))
     for bad in ({"note": "x"}, {"n": "x", "to": []}, {"to": [{"city": "Rome", "zip": True}]}):
         assert not accepts(speaker, grammar, speaker.calls(("f", bad)))
+
+
+def test_a_strict_tool_takes_the_python_words_that_qwen3_5s_template_writes(models):
+    speaker = speaker_of(models, "qwen3_5")
+    nullable = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
+    schema = record([], a={"type": "boolean"}, b=nullable, c={"type": ["string", "null"]})
+    grammar = use_of(speaker.planner, schema, "auto").grammar(speaker.planner.vocabulary)
+    assert accepts(speaker, grammar, speaker.calls(("f", {"a": True, "b": None, "c": None})))
+    assert not accepts(speaker, grammar, speaker.calls(("f", {"a": None})))
+    assert not accepts(speaker, grammar, speaker.calls(("f", {"b": False})))
 
 
 def test_a_strict_string_cannot_hold_what_would_end_it(models):

@@ -28,6 +28,8 @@ _VALUE_ENDS = (
     f"\n{_PARAMETER}",
     f"\n{_FUNCTION_END}\n{CLOSER}",
 )
+# The chat template prints these types as Python does, so a grammar must allow that spelling.
+_WORDS = {"boolean": '"True" | "False"', "null": '"None" | "null"'}
 
 
 class Qwen3Xml(ToolFormat):
@@ -111,11 +113,13 @@ def _parameters_rule(rules: Rules, schema: Schema) -> str | None:
 def _value_rule(rules: Rules, schema: Schema) -> str | None:
     """With the closing tag. None if the parser could not tell a string from another value."""
     end = rules.text(f"\n{_PARAMETER_END}\n")
+    branches = schema.branches()
     if "string" not in schema.types:
-        return f"{rules.json(schema)} {end}"
+        words = (_WORDS.get(str(b.node.get("type"))) for b in branches if b.has_only("type"))
+        return f"{rules.rule(rules.json(schema), *filter(None, words))} {end}"
     texts = [
-        '"null"' if branch.types == {"null"} else rules.unquoted(branch, _VALUE_ENDS)
-        for branch in schema.branches()
+        _WORDS["null"] if branch.types == {"null"} else rules.unquoted(branch, _VALUE_ENDS)
+        for branch in branches
     ]
     if None in texts:
         return None
