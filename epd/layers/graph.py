@@ -47,8 +47,12 @@ class Graph:
     def inputs(self, function: InputFunction, *widths: int) -> tuple[Value, ...]:
         """Values that torch computes from the step's input, before the first operation.
 
-        `function` returns a contiguous [row, width] tensor for each of `widths`.
+        `function` returns a contiguous [row, width] tensor for each of `widths`. Layers that pass
+        equal functions share the values, which are then computed once a step.
         """
+        for known, values in self.input_functions:
+            if known == function:
+                return values
         values = tuple(map(Value, widths))
         self.input_functions.append((function, values))
         return values
