@@ -14,6 +14,7 @@ from epd.models.checkpoint import Settings
 from epd.models.recipe import Normalisation
 
 Norm = Callable[[Tensor], Tensor]
+Shape = tuple[int, int]  # a part's rows and columns of patches
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,6 +58,23 @@ class Normaliser:
 def layer_norm(weights: Weights, name: str, width: int, eps: float, kernels: Kernels) -> Norm:
     weight, bias = map(kernels.place, weights.affine(name, width))
     return lambda x: F.layer_norm(x, (width,), weight, bias, eps)
+
+
+def rms_norm(weights: Weights, name: str, width: int, eps: float, kernels: Kernels) -> Norm:
+    gain = kernels.place(weights.read(f"{name}.weight", width))
+    return lambda x: kernels.rms_norm(x, gain, eps)
+
+
+def shape_of(pixels: Tensor, patch: int) -> Shape:
+    """`pixels` is [tile, height, width, 3]."""
+    return pixels.shape[1] // patch, pixels.shape[2] // patch
+
+
+def axial_rotation(shapes: Sequence[Shape], frequencies: Tensor, device: torch.device) -> Rotation:
+    """2-D RoPE for patches in reading order. `frequencies` is [2, pair]: by row, and by column."""
+    places = torch.cat([torch.cartesian_prod(*map(torch.arange, shape)) for shape in shapes])
+    angles = (places[:, :, None] * frequencies).flatten(1).to(device)
+    return Rotation(angles.cos(), angles.sin())
 
 
 def clip_blocks(

@@ -7,7 +7,7 @@ from torch import Tensor
 from epd.kernels.ops import Linear
 from epd.layers.weights import Weights
 from epd.models.qwen2_vl.vision import EPS, Shape, Tower
-from epd.models.vit import Norm
+from epd.models.vit import Norm, rms_norm
 
 
 class WindowTower(Tower):
@@ -27,8 +27,7 @@ class WindowTower(Tower):
         return self.merger(x)[tokens.argsort().to(x.device)]
 
     def norm(self, weights: Weights, name: str) -> Norm:
-        gain = self.kernels.place(weights.read(f"{name}.weight", self.width))
-        return lambda x: self.kernels.rms_norm(x, gain, EPS)
+        return rms_norm(weights, name, self.width, EPS, self.kernels)
 
     def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
         inner = self.config["intermediate_size"]

@@ -34,11 +34,7 @@ class Budget:
 
     def fit(self, size: Size, unit: int, frames: int = 1) -> Size:
         """Sides that are multiples of `unit`, with the pixels of all `frames` in the budget."""
-        if max(size) / min(size) > _MAX_ASPECT:
-            raise RequestError(
-                f"the picture is {size.width} by {size.height}, and this model takes none whose "
-                f"one side is more than {_MAX_ASPECT} times the other."
-            )
+        check_aspect(size)
         units = [round(side / unit) for side in size]
         rounded, exact = frames * math.prod(units) * unit**2, frames * math.prod(size)
         if rounded > self.most:
@@ -48,3 +44,11 @@ class Budget:
             stretch = math.sqrt(self.least / exact)
             units = [math.ceil(side * stretch / unit) for side in size]
         return Size(units[0] * unit, units[1] * unit)
+
+
+def check_aspect(size: Size) -> None:
+    if max(size) / min(size) > _MAX_ASPECT:
+        raise RequestError(
+            f"the picture is {size.width} by {size.height}, and this model takes none whose "
+            f"one side is more than {_MAX_ASPECT} times the other."
+        )
