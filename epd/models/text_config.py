@@ -38,6 +38,8 @@ class TextConfig:
         for feature in ("attention_bias", "mlp_bias", "rope_interleaved", "qk_layer_norms"):
             keys.require(feature, False)
         keys.require("dual_chunk_attention_config")
+        for settings in (config, keys):
+            settings.require("is_causal", True)
 
     def attention(self, mrope: Mrope | None = None, **options: Any) -> Attention:
         """`options` are fields of `Attention`, which add to the config's or replace them."""

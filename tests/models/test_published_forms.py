@@ -189,6 +189,7 @@ def test_either_spelling_in_shards_gives_the_same_logits(model, folder, older):
             "mrope_section",
         ),
         ("qwen2_5_vl", "vision_config", "hidden_act", "relu", "hidden_act"),
+        ("qwen3_vl", "text_config", "is_causal", False, "is_causal"),
         ("qwen3_vl", "text_config", "attention_bias", True, "attention_bias"),
         (
             "qwen3_vl",
