@@ -50,6 +50,7 @@ class Family:
     slots: ClassVar[Mapping[str, Modality]] = {}  # what a chat template prints for an item
     video_part: ClassVar[Mapping[str, str]] = {"type": "video"}  # what makes it print a video's
     options: ClassVar[tuple[str, ...]] = ()  # the media options that apply to this family
+    takes_shortest_edge: ClassVar[bool] = True  # whether the option `size` may have one
     renames: ClassVar[Mapping[str, str]] = {}  # starts of weights' names, and those that epd uses
     default_fps: float = 2.0
     decoder: DecoderConfig
@@ -82,6 +83,11 @@ class Family:
             raise RequestError(
                 f"mm_processor_kwargs: {self.checkpoint.name} has no use for {min(unknown)}. It "
                 f"takes {', '.join(self.options) or 'text only'}.",
+                "mm_processor_kwargs",
+            )
+        if options.size and options.size.shortest_edge and not self.takes_shortest_edge:
+            raise RequestError(
+                "mm_processor_kwargs: this model's size takes only longest_edge.",
                 "mm_processor_kwargs",
             )
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from epd.errors import ModelError, RequestError
+from epd.errors import ModelError
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family, ItemPlan, VisionTower
 from epd.models.recipe import Clip, Normalisation, Part, Recipe, Resample, Size, Tile, width_first
@@ -39,6 +39,7 @@ class SmolVlm(Family):
     # The published templates print nothing for a part of the type "video".
     video_part: ClassVar[Mapping[str, str]] = {"type": "text", "text": "<video>"}
     options = ("max_pixels", "size", "do_resize", "do_image_splitting", "fps", "num_frames")
+    takes_shortest_edge = False
     renames: ClassVar[Mapping[str, str]] = {"model.text_model.": "model.language_model."}
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -71,14 +72,6 @@ class SmolVlm(Family):
         self._max_frames: int = sampling.get("max_frames") or video.get("num_frames") or 64
         size = video.get("size") or sampling.get("video_size") or {}  # transformers' order
         self._frame_edge: int = min(size.get("longest_edge", self._side), _LONGEST_EDGE)
-
-    def check_options(self, options: MediaOptions) -> None:
-        super().check_options(options)
-        if options.size and options.size.shortest_edge:
-            raise RequestError(
-                "mm_processor_kwargs: this model's size takes only longest_edge.",
-                "mm_processor_kwargs",
-            )
 
     def plan_image(self, size: Size, options: MediaOptions, low_detail: bool) -> ItemPlan:
         """A grid of tiles, and after them the whole image as one more."""
