@@ -5,8 +5,11 @@ from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family
 from epd.models.gemma3.family import Gemma3, Gemma3Text
 from epd.models.gemma4.family import Gemma4, Gemma4Text, Gemma4Unified, Gemma4UnifiedText
+from epd.models.lighton_ocr.family import LightOnOcr
 from epd.models.llama.family import Llama
 from epd.models.llava_next.family import LlavaNext
+from epd.models.mistral3.family import Mistral3
+from epd.models.paddleocr_vl.family import PaddleOcrVl
 from epd.models.qwen2.family import Qwen2
 from epd.models.qwen2_5_vl.family import Qwen25Vl
 from epd.models.qwen2_vl.family import Qwen2Vl
@@ -34,6 +37,10 @@ FAMILIES: dict[str, type[Family]] = {
     "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
     "Gemma4UnifiedForCausalLM": Gemma4UnifiedText,
     "LlavaNextForConditionalGeneration": LlavaNext,
+    "Mistral3ForConditionalGeneration": Mistral3,
+    "LightOnOCRForConditionalGeneration": LightOnOcr,  # as published
+    "LightOnOcrForConditionalGeneration": LightOnOcr,  # as transformers saves it
+    "PaddleOCRVLForConditionalGeneration": PaddleOcrVl,
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,

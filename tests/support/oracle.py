@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import sys
 from dataclasses import dataclass
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -29,13 +31,25 @@ _PROCESSORS = {
     "qwen3_5": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
     "qwen3_5_moe": ("Qwen3VL", "Qwen2VL", "Qwen3VL"),
     "llava_next": ("LlavaNext", "LlavaNext", None),
+    "mistral3": ("Pixtral", "Pixtral", None),
+    "lighton_ocr": ("LightOnOcr", "Pixtral", None),
+    "paddleocr_vl": ("PaddleOCRVL", "PaddleOCRVL", None),
 }
 _LAYOUT_KEYS = (
     "image_seq_len",
     "patch_size",
+    "spatial_merge_size",
     "vision_feature_select_strategy",
     "num_additional_image_tokens",
 )
+
+
+def _pixtral():
+    """The processor imports a function from a module that needs torchvision. PIL's has it too."""
+    package = "transformers.models.pixtral"
+    pil = import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{package}.image_processing_pixtral", pil)
+    return import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 def load_processor(model, with_video=False):
@@ -46,7 +60,7 @@ def load_processor(model, with_video=False):
     if config.model_type not in _PROCESSORS:
         return transformers.AutoProcessor.from_pretrained(model)
     whole, image, video = _PROCESSORS[config.model_type]
-    cls = getattr(transformers, f"{whole}Processor")
+    cls = _pixtral() if whole == "Pixtral" else getattr(transformers, f"{whole}Processor")
     settings, _ = cls.get_processor_dict(model)
     parts = [
         getattr(transformers, f"{image}ImageProcessorPil").from_pretrained(model),
