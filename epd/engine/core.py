@@ -1,7 +1,7 @@
 """The engine: it owns a worker's requests, and runs them in continuously batched steps.
 
 It is not thread-safe. The worker calls it under a lock, which `step` lets go of while the model
-runs. `step` is the whole loop; the methods after it are its parts, in order.
+runs. `step` is one turn of the loop; the methods after it are its parts, in order.
 """
 
 import time
@@ -90,7 +90,7 @@ class Engine:
     ) -> None:
         """Let an admitted prompt run up to its placeholder `first_missing`, or else to its end.
 
-        `rows` adds to the row of the embeddings' table that each placeholder takes.
+        `rows` maps each newly ready placeholder's index in the prompt to its row of `embeddings`.
         """
         request = self._requests[request_id]
         request.embedding_rows.update(rows)
@@ -223,7 +223,7 @@ class Engine:
             self._emit(FirstTokens(request.id, tuple(tokens), sequence.cached))
 
     def _extend(self, chunk: Chunk, result: list[Sampled]) -> None:
-        """Take the first token, and one more for each draft that equals the token before."""
+        """Append the sampled tokens, up to the first that differs from its draft."""
         sequence, [choice] = chunk.sequence, chunk.sequence.choices
         if sequence.tokens[-1] == PENDING_TOKEN:
             sequence.tokens.pop()

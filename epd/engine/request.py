@@ -87,7 +87,7 @@ class Sequence:
     choices: tuple[int, ...]  # several until the first token, where the choices part
     tokens: list[int]  # the prompt's, then the output
     keys: PrefixKeys
-    pinned: bool = False  # it could not resume, so it takes its blocks at once and keeps them
+    pinned: bool = False  # it cannot be resumed, so it takes all its blocks and is not preempted
     tables: dict[str, BlockTable] = field(default_factory=dict)  # by cache group, once admitted
     computed: int = 0  # leading tokens whose state is in the cache, or is being computed
     cached: int = 0  # of those, the tokens that came from the prefix cache

@@ -10,11 +10,11 @@ from epd.engine.request import PENDING_TOKEN, Request, Sequence, Status
 from epd.errors import RequestError
 from epd.protocol.prompt import BLOCK_SIZE
 
-# Guesses how a sequence goes on: given its tokens, at most so many further ones.
+# Guesses how a sequence goes on: from its tokens and a limit, at most that many draft tokens.
 Proposer = Callable[[list[int], int], list[int]]
 
 # The end of a chat prompt, such as an opened thought, is often rewritten in the next turn. So the
-# snapshot for that turn is taken so many tokens before the end.
+# snapshot for that turn is taken this many tokens before the end.
 _REWRITTEN_TOKENS = 8
 
 
@@ -105,7 +105,7 @@ class Scheduler:
         self.cache.free(sequence)
 
     def must_preempt(self) -> bool:
-        """Whether `schedule` would. That frees nothing while the victim has a chunk in flight."""
+        """Whether `schedule` would preempt. A victim with a chunk in flight frees no block."""
         lacking = Counter[str]()
         for sequence in self._running():
             lacking.update(self.cache.lacking(sequence, self._furthest(sequence)))
@@ -140,9 +140,9 @@ class Scheduler:
         return output
 
     def finish(self, chunk: Chunk, kept: int | None = None) -> bool:
-        """Call this once for every chunk. With `kept`, the tokens after so many are rolled back.
+        """Call this once for every chunk. With `kept`, all but that many tokens are undone.
 
-        Returns False if they cannot be, since the step overwrote a recurrent state.
+        Returns False if they cannot be undone, since the step overwrote a recurrent state.
         """
         sequence, end = chunk.sequence, chunk.end
         is_intact = True

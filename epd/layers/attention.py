@@ -25,7 +25,7 @@ class Attention:
     head_dim: int
     rope: Rope
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
-    window: int | None = None  # a token sees so many tokens back, counting itself
+    window: int | None = None  # how many of the latest tokens a token sees, counting itself
     bidirectional: bool = False  # whether an image's tokens also see the rest of their image
     kv_source: int | None = None  # an earlier layer whose keys and values it reads
     qkv_bias: bool = False
@@ -74,6 +74,7 @@ class Attention:
         return graph.linear(x, *self._qkv(weights, graph.ranks, "weight", x.width), biases=biases)
 
     def _qkv(self, weights: Weights, ranks: Ranks, kind: str, *inputs: int) -> list["Tensor"]:
+        """This rank's rows of each projection. `kind` is "weight" or "bias"."""
         own, dim = heads_of(self.kv_heads, ranks.rank, ranks.size), self.head_dim
         names = "" if self.kv_source is not None else "kk" if self.values_from_keys else "kv"
         whole = (weights.read(f"{n}_proj.{kind}", self.kv_heads * dim, *inputs) for n in names)
@@ -90,7 +91,7 @@ class Attention:
         return own
 
     def _gains(self, weights: Weights, ranks: Ranks) -> list["Tensor"]:
-        """A row for each of this rank's heads that is normed."""
+        """The norms' weights, [head, head_dim]: for this rank's queries, keys and values."""
         if not (norm := self.qk_norm):
             return []
         dim, kv_heads = self.head_dim, len(heads_of(self.kv_heads, ranks.rank, ranks.size))

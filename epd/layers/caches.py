@@ -44,7 +44,7 @@ class CacheGroup:
         return isinstance(self.spec, RecurrentState)
 
     def block_shape(self, ranks: int) -> tuple[int, ...]:
-        """On one of so many ranks. Heads come first, so that a rank pulls its own in one read."""
+        """One rank's part of a block. Heads come first, so a rank pulls its heads in one read."""
         spec = self.spec
         each = (2, BLOCK_SIZE, spec.head_dim) if isinstance(spec, PagedKv) else (spec.size,)
         return len(heads_of(spec.heads, 0, ranks)), len(self.layers), *each

@@ -1,4 +1,4 @@
-"""What layers write themselves into.
+"""The list of operations that a decoder's layers build.
 
 A layer's `emit` reads like a forward pass, but runs once, at load, on `Value`s in place of tensors.
 Each call here packs its weights for the kernels and appends one operation to a list.
@@ -47,8 +47,8 @@ class Graph:
     def inputs(self, function: InputFunction, *widths: int) -> tuple[Value, ...]:
         """Values that torch computes from the step's input, before the first operation.
 
-        `function` returns a contiguous [row, width] tensor for each of `widths`. Layers that pass
-        equal functions share the values, which are then computed once a step.
+        `function` returns a contiguous [row, width] tensor for each of `widths`, in the dtype
+        `kernels.compute`. Layers that pass equal functions share the values.
         """
         for known, values in self.input_functions:
             if known == function:
@@ -94,10 +94,11 @@ class Graph:
         return self._emit(ops.Product, [x], len(gate), linear)
 
     def add(self, a: Value, b: Value, scale: float = 1.0) -> Value:
-        """`(a + b) * scale`. Pass the residual as `a`, so that the sum can join `b`'s product."""
+        """`(a + b) * scale`. Pass the residual as `a`: the sum is then fused into `b`'s matmul."""
         return self._emit(ops.Add, [a, b], a.width, scale)
 
     def multiply(self, a: Value, b: Value) -> Value:
+        """Element by element. The widths must be equal: nothing is broadcast."""
         return self._emit(ops.Multiply, [a, b], a.width)
 
     def attention(

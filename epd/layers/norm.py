@@ -18,6 +18,7 @@ class RmsNorm:
     offset: float = 0.0  # 1 for the models that multiply by 1 + weight
 
     def gain(self, weights: Weights, name: str, width: int) -> "Tensor":
+        """What the normalised values are multiplied by."""
         return weights.read(f"{name}.weight", width).float() + self.offset
 
     def emit(self, graph: "Graph", weights: Weights, name: str, x: "Value") -> "Value":

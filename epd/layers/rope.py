@@ -62,7 +62,7 @@ class Rope:
     scaling: LinearScaling | None = None
     attention_factor: float = 1.0  # on queries and keys alike
     axes: tuple[int, ...] | None = None  # with MRoPE: for each pair, 0 time, 1 row or 2 column
-    turning_pairs: int | None = None  # if only so many of the fastest pairs turn at all
+    turning_pairs: int | None = None  # if set, only this many of the fastest pairs are rotated
 
     @property
     def scaled_context(self) -> int:

@@ -30,7 +30,7 @@ class Mixer(Protocol):
         """Whether an image's tokens see the later tokens of their image."""
 
     def splits_over(self, ranks: int) -> bool:
-        """Whether so many tensor-parallel ranks can share it."""
+        """Whether the mixer can be split over this number of tensor-parallel ranks."""
 
     def emit(self, graph: "Graph", weights: Weights, x: "Value", cache: "CacheLayer") -> "Value":
         """Read the weights of one layer, and write the mixer's operations into `graph`."""
@@ -96,7 +96,7 @@ class DecoderConfig:
             )
 
     def cache_layer(self, index: int) -> "CacheLayer":
-        """Where the cache that layer `index` reads lies."""
+        """The group, and the place within the group, of the cache that layer `index` reads."""
         from epd.kernels.ops import CacheLayer
 
         declared = self.layers[index].mixer.cache

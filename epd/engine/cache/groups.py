@@ -18,7 +18,7 @@ class GroupLayout(ABC):
 
     @abstractmethod
     def entries(self, tokens: int) -> range:
-        """The entries of a block table from which a sequence can go on after so many tokens."""
+        """The entries of a block table that a sequence of `tokens` needs in order to go on."""
 
     @abstractmethod
     def peak(self, tokens: int, chunk: int) -> int:

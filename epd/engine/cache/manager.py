@@ -38,7 +38,7 @@ class StepBlocks:
 class HeldState:
     """Blocks that a transfer reads or fills. They stay held until `release`, whatever happens."""
 
-    blocks: Mapping[str, list[int]]  # by group: the last of the blocks that a prompt's state has
+    blocks: Mapping[str, list[int]]  # by group: the prompt's blocks, or only the last ones
     pools: Mapping[str, BlockPool]
 
     def release(self) -> None:
@@ -51,9 +51,7 @@ class CacheManager:
         self._layouts: dict[str, GroupLayout] = {group.name: layout_of(group) for group in groups}
         self.pools = {name: BlockPool(sizes[name]) for name in self._layouts}
         self._overwritten = [name for name, each in self._layouts.items() if each.is_overwritten]
-        self._latest_step: dict[
-            Sequence, StepBlocks
-        ] = {}  # of each sequence that has one in flight
+        self._latest_step: dict[Sequence, StepBlocks] = {}  # only steps that are in flight
 
     @property
     def held(self) -> int:
@@ -81,7 +79,8 @@ class CacheManager:
     def admit(self, sequence: Sequence, chunk: int, others: int) -> bool:
         """Give a new sequence its cached prefix and its first blocks, or else nothing.
 
-        A block stays free for each of the `others`, or the newcomer would be preempted at once.
+        `others` counts the running sequences. A block stays free for each of them, or the new
+        sequence would be preempted at once.
         """
         blocks, hits = self._find_prefix(sequence)
         tables = {name: BlockTable() for name in self._layouts}
@@ -105,7 +104,7 @@ class CacheManager:
         return True
 
     def skip_cached(self, sequence: Sequence) -> None:
-        """Look for a prefix again. Prompts that arrive together share one that none could find."""
+        """Look for a prefix again: another prompt may have computed it since admission."""
         blocks, hits = self._find_prefix(sequence)
         for name, own in hits.items():
             self.pools[name].hold(own)
