@@ -100,12 +100,7 @@ class Checkpoint:
         return {key: text for key, text in texts.items() if isinstance(text, str)}
 
     def eos_token_ids(self) -> frozenset[int]:
-        ids = self.settings("generation_config.json", optional=True).get("eos_token_id")
-        if ids is None and (token := self.special_tokens().get("eos_token")):
-            ids = self.tokenizer().token_to_id(token)
-        if ids is None:
-            raise ModelError(f"{self.name}: generation_config.json names no eos_token_id.")
-        return frozenset(ids if isinstance(ids, list) else [ids])
+        return self._eos_token_ids
 
     def weight_filenames(self) -> list[str]:
         if (self.folder / _INDEX).is_file():
@@ -143,6 +138,21 @@ class Checkpoint:
                     file.seek(offset)
                     digest.update(file.read(4096))
         return digest.hexdigest(16)
+
+    @cached_property
+    def _eos_token_ids(self) -> frozenset[int]:
+        """The configs' end tokens and the tokenizer's. A config may omit the end of a turn."""
+        config = self.settings("config.json")
+        generation = self.settings("generation_config.json", optional=True)
+        sources = generation, config, config.get("text_config") or {}
+        named = [each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None]
+        ids = set(named[0] if named and isinstance(named[0], list) else named[:1])
+        token = self.special_tokens().get("eos_token")
+        if token and (own := self.tokenizer().token_to_id(token)) is not None:
+            ids.add(own)
+        if not ids:
+            raise ModelError(f"{self.name}: generation_config.json names no eos_token_id.")
+        return frozenset(ids)
 
     def _processor(self, section: str, filename: str, optional: bool = False) -> Settings:
         processor = self.settings("processor_config.json", optional=True)
