@@ -45,7 +45,7 @@ class GatedDeltaNet:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
 
         def own(name: str, outputs: list[int], *inputs: int) -> list["Tensor"]:
-            """This rank's rows of each of the parts that the weight stacks."""
+            """Split a weight into parts of `outputs` rows, and take this rank's share of each."""
             parts = weights.read(name, sum(outputs), *inputs).split(outputs)
             return [part[ranks.share(len(part))] for part in parts]
 

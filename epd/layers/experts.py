@@ -72,7 +72,7 @@ class Experts:
                 tuple(weights.read(f"{n}.{name}_proj.weight", *s) for name, s in shapes.items())
                 for n in range(count)
             ]
-        # One of the two stacks may be square, but not both, so together they show the order.
+        # A square stack hides whether it is transposed, but the two are never both square.
         shapes_found = weights.shape("gate_up_proj")[1:], weights.shape("down_proj")[1:]
         if shapes_found == ((outer, 2 * inner), (inner, outer)):
             gate_up = weights.read("gate_up_proj", count, outer, 2 * inner).mT

@@ -110,9 +110,9 @@ class LlavaNext(Family):
         return ItemPlan(recipe, grid, tokens, _PLACEHOLDER * sum(tokens))
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.llava_next.vision import Tower
+        from epd.models.llava_next.vision import LlavaNextTower
 
-        return Tower(
+        return LlavaNextTower(
             self._vision, self._layers, self.decoder.width, self._normalisation, weights, kernels
         )
 

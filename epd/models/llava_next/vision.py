@@ -14,7 +14,7 @@ from epd.models.vit import Normaliser, clip_blocks, layer_norm, patch_filters, s
 from epd.protocol.prompt import Box
 
 
-class Tower:
+class LlavaNextTower:
     def __init__(
         self,
         config: Settings,

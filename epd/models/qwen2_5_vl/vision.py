@@ -6,11 +6,11 @@ from torch import Tensor
 
 from epd.kernels.ops import Linear
 from epd.layers.weights import Weights
-from epd.models.qwen2_vl.vision import EPS, Shape, Tower
 from epd.models.vit import Norm, rms_norm
+from epd.models.qwen2_vl.vision import EPS, Qwen2VlTower, Shape
 
 
-class WindowTower(Tower):
+class WindowTower(Qwen2VlTower):
     width_key = "hidden_size"
 
     def encode(self, x: Tensor, shapes: list[Shape]) -> Tensor:
@@ -34,7 +34,7 @@ class WindowTower(Tower):
         gate, gate_bias = weights.affine("gate_proj", inner, self.width)
         up, up_bias = weights.affine("up_proj", inner, self.width)
         down, down_bias = weights.affine("down_proj", self.width, inner)
-        # The published width is 3,420, and a GPU's fast products need rows of whole 16 bytes.
+        # Pad the published width of 3,420: fast GPU matmuls need rows that are 16-byte multiples.
         zeros = 0, -inner % 8
         gate, up = (F.pad(weight, (0, 0, *zeros)) for weight in (gate, up))
         bias = torch.cat([F.pad(gate_bias, zeros), F.pad(up_bias, zeros)])
@@ -44,7 +44,7 @@ class WindowTower(Tower):
         )
 
     def _windows(self, shapes: list[Shape]) -> list[Tensor]:
-        """Each window's tokens. Within a part, equal sizes are together, and so run as a batch."""
+        """Each window's token indices. Sorting a part's windows by size lets equal ones batch."""
         side = self.config["window_size"] // self.merge // self.patch
         windows: list[Tensor] = []
         first = 0

@@ -93,7 +93,7 @@ class Qwen2Vl(Family):
         return self._plan([Part((tile,))], self.images, IMAGE_PAD)
 
     def sample_frames(self, clip: Clip, options: MediaOptions) -> Sequence[int]:
-        """Evenly spaced from the first on, in whole groups."""
+        """Evenly spaced frames, starting at the first. Their count is a whole number of groups."""
         total, group = len(clip.times), self.frames_a_part
         count = self._frames_wanted(clip, options)
         if options.num_frames and not options.fps:
@@ -102,7 +102,7 @@ class Qwen2Vl(Family):
         return [index * total // count for index in range(count)]
 
     def plan_video(self, clip: Clip, frames: Sequence[int], options: MediaOptions) -> ItemPlan:
-        """A part is a group of frames. The last frame fills up the last group."""
+        """Each part is one group of frames. The last frame is repeated to fill the last group."""
         group = self.frames_a_part
         frames = [*frames, *[frames[-1]] * (-len(frames) % group)]
         if (self.videos | options.given)["do_resize"]:
@@ -116,9 +116,9 @@ class Qwen2Vl(Family):
         return self._plan(parts, self.videos, VIDEO_PAD)
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.qwen2_vl.vision import Tower
+        from epd.models.qwen2_vl.vision import Qwen2VlTower
 
-        return Tower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
+        return Qwen2VlTower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
 
     def _read_vision(self) -> Settings:
         vision = self.config.section("vision_config").with_defaults(
@@ -127,7 +127,12 @@ class Qwen2Vl(Family):
         vision.require("hidden_act", self.vision_defaults["hidden_act"])
         for channels in ("in_channels", "in_chans"):
             vision.require(channels, 3)
-        vision.section("rope_parameters").require("rope_type", "axial", "default")
+        rope = vision.section("rope_parameters")
+        rope.require("rope_type", "axial", "default")
+        # transformers takes these as other spellings of the keys that the tower reads.
+        vision.require("num_attention_heads", vision["num_heads"])
+        vision.require("num_hidden_layers", vision["depth"])
+        vision.require("rope_theta", rope.get("rope_theta", 1e4))
         return vision
 
     def _read_decoder(self) -> DecoderConfig:
@@ -143,13 +148,13 @@ class Qwen2Vl(Family):
         )
 
     def _frames_wanted(self, clip: Clip, options: MediaOptions) -> int:
-        """By rate. With both given, `num_frames` is the most."""
+        """The frame count that `fps` gives. `num_frames` is an upper limit on it."""
         count = int(clip.duration * (options.fps or self.default_fps))
         most: int = options.num_frames or self.videos["max_frames"]
         return min(max(count, int(self.videos["min_frames"])), most)
 
     def _fit_frames(self, budget: Budget, size: Size, frames: int) -> Size:
-        """The budget is each frame's."""
+        """The frames' size. The pixel budget applies to each frame on its own."""
         return budget.fit(size, self.unit)
 
     def _padded(self, size: Size) -> Tile:

@@ -1,4 +1,4 @@
-"""The size that Qwen's processors bring a picture to."""
+"""The size to which Qwen's processors resize a picture."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Budget:
         return Budget(least or default.least, most or default.most)
 
     def under(self, options: MediaOptions) -> "Budget":
-        """A bound that is given pushes the other one aside, if they cross."""
+        """Apply a request's bounds. One that crosses the opposite default moves that too."""
         size = options.size or Edges()
         least = options.min_pixels or size.shortest_edge
         most = options.max_pixels or size.longest_edge or max(self.most, least or 0)

@@ -18,8 +18,8 @@ EPS = 1e-6
 Shape = tuple[int, int]  # a part's rows and columns of patches
 
 
-class Tower:
-    """Patches are ordered so that the ones that merge into a token are neighbours."""
+class Qwen2VlTower:
+    """The patches that merge into one token are kept in consecutive rows."""
 
     width_key = "embed_dim"
     patch_bias = False
@@ -62,7 +62,7 @@ class Tower:
         return self.merger(x)
 
     def in_merge_order(self, grid: Tensor) -> Tensor:
-        """[row, column, value] as [patch, value]."""
+        """Flatten [row, column, value] to [patch, value], with each token's patches together."""
         return squares(grid[None], self.merge).view(-1, grid.shape[-1])
 
     def places(self, shapes: list[Shape]) -> Tensor:
@@ -85,7 +85,7 @@ class Tower:
         )
 
     def projection(self, norm: Norm, weights: Weights, first: str, second: str) -> Norm:
-        """From each token's patches to the decoder's width."""
+        """An MLP from a token's concatenated patches to the decoder's width."""
         merged = self.width * self.merge**2
         up = self.kernels.linear(*weights.affine(first, merged, merged), "gelu")
         down = self.kernels.linear(*weights.affine(second, self.output_width, merged))
@@ -108,7 +108,7 @@ class Tower:
         )
 
     def _patches(self, pixels: Tensor) -> Tensor:
-        """A still image stands for every frame of its group."""
+        """A part's normalised patches. A still image is repeated to fill a group of frames."""
         _, height, width, _ = pixels.shape
         frames = self._normalise(pixels).expand(self._frames, -1, -1, -1)
         patches = squares(frames.permute(1, 2, 0, 3).flatten(2)[None], self.patch)

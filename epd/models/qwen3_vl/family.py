@@ -37,7 +37,7 @@ _TEXT_DEFAULTS = {
 
 
 class Qwen3Vl(Qwen2Vl):
-    # Each part of a video gets a frame of its own, in place of the template's one.
+    # A video's slot includes the template's start and end markers, since each part gets its own.
     slots: ClassVar[Mapping[str, Modality]] = {**Qwen2Vl.slots, _FRAMED.format(VIDEO_PAD): "video"}
     vision_defaults: ClassVar[Mapping[str, Any]] = {
         "depth": 27,
@@ -52,7 +52,7 @@ class Qwen3Vl(Qwen2Vl):
     video_budget = Budget(128 * 32 * 32, 768 * 32 * 32)
 
     def sample_frames(self, clip: Clip, options: MediaOptions) -> Sequence[int]:
-        """Evenly spaced from the first to the last."""
+        """Evenly spaced frames, including the first and the last."""
         total, count = len(clip.times), self._frames_wanted(clip, options)
         if options.num_frames and not options.fps:
             count = options.num_frames
@@ -78,7 +78,7 @@ class Qwen3Vl(Qwen2Vl):
         return text.dense_decoder(attention, deepstack=len(self.vision["deepstack_visual_indexes"]))
 
     def _fit_frames(self, budget: Budget, size: Size, frames: int) -> Size:
-        """The budget is the whole clip's."""
+        """The frames' size. The pixel budget applies to all frames together."""
         if min(size) < self.unit:
             size = Size(*(int(side * (self.unit / min(size))) for side in size))
         return budget.fit(size, self.unit, frames)

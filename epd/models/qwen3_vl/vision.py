@@ -10,12 +10,12 @@ from epd.kernels.ops import Linear
 from epd.kernels.reference import Kernels
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
-from epd.models.qwen2_vl.vision import EPS, Shape, Tower
+from epd.models.qwen2_vl.vision import EPS, Qwen2VlTower, Shape
 from epd.models.recipe import Normalisation
 from epd.models.vit import Norm, layer_norm
 
 
-class DeepStackTower(Tower):
+class DeepStackTower(Qwen2VlTower):
     width_key = "hidden_size"
     patch_bias = True
 
@@ -59,7 +59,7 @@ class DeepStackTower(Tower):
         return self.projection(self.norm(weights, "norm"), weights, "linear_fc1", "linear_fc2")
 
     def _tap(self, weights: Weights) -> Norm:
-        """Like the merger, but its norm spans a token's patches together."""
+        """A deep-stack merger. Unlike the main one, it norms a token's patches as one row."""
         merged = self.width * self.merge**2
         norm = layer_norm(weights, "norm", merged, EPS, self.kernels)
         project = self.projection(norm, weights, "linear_fc1", "linear_fc2")

@@ -126,9 +126,9 @@ class SmolVlm(Family):
         )
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.smolvlm.vision import Tower
+        from epd.models.smolvlm.vision import SmolVlmTower
 
-        return Tower(
+        return SmolVlmTower(
             self._vision, self._shuffle, self.decoder.width, self._normalisation, weights, kernels
         )
 

@@ -13,7 +13,7 @@ from epd.models.recipe import Normalisation
 from epd.models.vit import Normaliser, clip_blocks, layer_norm, patch_filters, squares
 
 
-class Tower:
+class SmolVlmTower:
     def __init__(
         self,
         config: Settings,
