@@ -13,7 +13,15 @@ from tests.support.video_oracle import references
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+FAMILIES = [
+    "smolvlm",
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+]
 CASES = {
     "by rate": ({"frames": 31, "size": (32, 32)}, {"fps": 2}),
     "by count": ({"frames": 130, "size": (32, 32)}, {"num_frames": 6}),
@@ -64,5 +72,10 @@ def test_tokens_through_the_split(models, cases, family):
     with serve_locally(models(family).folder, max_num_batched_tokens=37) as server:
         for case in ("by rate", "by count"):
             messages, expected = cases[family, case]
-            answer = server.answer(messages, 16, mm_processor_kwargs=CASES[case][1])
-            assert answer.token_ids == expected["greedy"]
+            options = {"mm_processor_kwargs": CASES[case][1], "logprobs": True}
+            [choice] = server.chat(messages, 16, **options).choices
+            assert choice.token_ids == expected["greedy"]
+            inputs = {key: value for key, value in expected.items() if key != "greedy"}
+            logits = models(family).oracle.model(**inputs).logits[0, -1]
+            theirs = logits.log_softmax(dim=-1)[choice.token_ids[0]].item()
+            assert choice.logprobs.content[0].logprob == pytest.approx(theirs, abs=2e-4)

@@ -1,10 +1,12 @@
 """Tiny checkpoints of the Qwens that have Gated DeltaNet or experts."""
 
+import json
 from functools import partial
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from tests.support import templates
 from tests.support.tiny import _rope, _write_qwen, write_text_only
@@ -36,6 +38,27 @@ _HYBRID_EXPERTS = {
     **_rope([3, 3, 2], mrope_interleaved=True, partial_rotary_factor=0.25),
 }
 
+# Like Qwen3.5's, it opens the thought itself, and drops the thoughts of earlier turns.
+_THINKING = (
+    templates._SHOW
+    + """\
+{%- for message in messages %}
+{%- set content = show(message.content) %}
+{%- if message.role == 'assistant' %}
+{%- set content = content.split('</think>')[-1].lstrip() %}
+{%- endif %}
+{{- '<|im_start|>' + message.role + '\\n' + content + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"""
+)
+
+
+def edit(path, keys, section=None):
+    """Set `keys` in a JSON file: under `section`, if the file has it."""
+    values = json.loads(path.read_text())
+    values.get(section, values).update(keys)
+    path.write_text(json.dumps(values))
+
 
 def _lengthen_memory(folder):
     """Have the heads forget over one token to hundreds, so that a wrong state shows for long.
@@ -55,10 +78,16 @@ def _lengthen_memory(folder):
 
 
 def write_qwen3_5(folder, kind=transformers.Qwen3_5Config, text=_HYBRID, **more):
-    return _lengthen_memory(_write_qwen(folder, kind, templates.QWEN3, text, _VISION, **more))
+    _write_qwen(folder, kind, _THINKING, text, _VISION, **more)
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(path)
+    return _lengthen_memory(folder)
 
 
-def write_qwen3_5_text(folder, kind=transformers.Qwen3_5TextConfig, text=_HYBRID):
+def write_qwen3_5_text(folder, experts):
+    kind = transformers.Qwen3_5MoeTextConfig if experts else transformers.Qwen3_5TextConfig
+    text = _HYBRID_EXPERTS if experts else _HYBRID
     return _lengthen_memory(write_text_only(folder, kind, **text))
 
 
