@@ -6,8 +6,8 @@ from torch import Tensor
 
 from epd.kernels.ops import Linear
 from epd.layers.weights import Weights
-from epd.models.vit import Norm, rms_norm
 from epd.models.qwen2_vl.vision import EPS, Qwen2VlTower, Shape
+from epd.models.vit import Norm, rms_norm
 
 
 class WindowTower(Qwen2VlTower):

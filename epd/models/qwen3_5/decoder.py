@@ -8,7 +8,6 @@ from epd.layers.delta_net import GatedDeltaNet
 from epd.layers.norm import RmsNorm
 from epd.layers.stack import DecoderConfig, FeedForward, Layer, Mixer
 from epd.models.checkpoint import Settings
-from epd.models.qwen3_moe.family import require_uniform_causal_layers
 from epd.models.rope_config import Mrope, read_rope
 from epd.models.text_config import TextConfig
 
@@ -35,7 +34,7 @@ _MROPE = Mrope((11, 11, 10), interleaved=True)
 
 
 def hybrid_decoder(text: TextConfig, feed_forward: FeedForward, has_tower: bool) -> DecoderConfig:
-    require_uniform_causal_layers(text)
+    text.keys.require("per_layer_config", {})
     norm = RmsNorm(text.norm.eps, offset=1)
     mixers: dict[str, Mixer] = {
         "linear_attention": _delta_net(text.keys),

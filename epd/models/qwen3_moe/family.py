@@ -31,7 +31,7 @@ class Qwen3Moe(TextFamily):
 def sparse_layers(text: TextConfig, attention: Attention) -> list[Layer]:
     """Every `decoder_sparse_step`th layer has experts, unless it is in `mlp_only_layers`."""
     text.require_full_attention()
-    require_uniform_causal_layers(text)
+    text.keys.require("per_layer_config", {})
     keys = text.keys.with_defaults(decoder_sparse_step=1, mlp_only_layers=())
     if (step := keys["decoder_sparse_step"]) < 1:
         raise ModelError(f"{keys.source}: decoder_sparse_step is {step}, but must be at least 1.")
@@ -41,12 +41,6 @@ def sparse_layers(text: TextConfig, attention: Attention) -> list[Layer]:
         dense if (index + 1) % step or index in keys["mlp_only_layers"] else sparse
         for index in range(text.layer_count)
     ]
-
-
-def require_uniform_causal_layers(text: TextConfig) -> None:
-    """transformers accepts these two keys in the config of any architecture."""
-    text.keys.require("is_causal", True)
-    text.keys.require("per_layer_config", {})
 
 
 def read_experts(text: TextConfig) -> Experts:
