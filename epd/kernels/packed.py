@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from epd.kernels.ops import Linear
+from epd.kernels.quantized import Quantized, Weight
 from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Lookup, with_residual
 
 _POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
@@ -35,8 +36,10 @@ class OneDnnKernels(_Packed):
     name = "oneDNN"
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
+        if isinstance(weight, Quantized):
+            return self.quantized_linear(weight, bias, activation)
         weight = weight.to(self.dtype).contiguous()
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         bias = None if bias is None else self.place(bias)
@@ -57,8 +60,10 @@ class FbgemmKernels(_Packed):
         self.compute = torch.float32
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
+        if isinstance(weight, Quantized):
+            return self.quantized_linear(weight, bias, activation)
         bias = None if bias is None else self.place(bias)
         packed = torch.ops.quantized.linear_prepack_fp16(
             self.place(weight.to(self.dtype)).contiguous(), bias

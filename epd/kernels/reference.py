@@ -21,6 +21,7 @@ from epd.kernels.ops import (
     Routing,
     Value,
 )
+from epd.kernels.quantized import Quantized, Weight, stack_runs
 from epd.protocol.prompt import BLOCK_SIZE
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid"]
@@ -36,6 +37,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 CAUSAL = AttentionOptions()
 
+_DEQUANTIZED_AT_ONCE = 1 << 21  # values
+
 Lookup = Callable[[Tensor], Tensor]  # a table's rows by their indices, as `compute`
 
 
@@ -43,9 +46,9 @@ Lookup = Callable[[Tensor], Tensor]  # a table's rows by their indices, as `comp
 class ExpertWeights:
     """One expert's gated MLP. The tensors may be views of a mapped file."""
 
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: Weight
+    up: Weight
+    down: Weight
 
 
 class Kernels:
@@ -72,19 +75,49 @@ class Kernels:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
         """Pack `weight`, [out, in], once. The result keeps no reference to the arguments."""
+        if isinstance(weight, Quantized):
+            return self.quantized_linear(weight, bias, activation)
         weight = self.place(weight)
         bias = None if bias is None else self.place(bias)
         activate = ACTIVATIONS[activation]
         return with_residual(lambda x: activate(F.linear(x, weight, bias)))
 
+    def quantized_linear(
+        self, weight: Quantized, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Linear:
+        """The weight stays packed. Each call dequantises it, a few rows at a time."""
+        weight = weight.to(self.device)
+        bias = None if bias is None else self.place(bias)
+        step = max(_DEQUANTIZED_AT_ONCE // weight.inputs, 1)
+        pieces = [weight[first : first + step] for first in range(0, len(weight), step)]
+        order = weight.order
+
+        def project(x: Tensor) -> Tensor:
+            x = x if order is None else x[:, order]
+            y = torch.cat([F.linear(x, p.dequantize_stored().to(x.dtype)) for p in pieces], dim=1)
+            return ACTIVATIONS[activation](y if bias is None else y.add_(bias))
+
+        return with_residual(project)
+
+    def fused_linear(
+        self, weights: Sequence[Weight], bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Linear:
+        """The outputs of `weights` side by side. Neighbours of one format make one product."""
+        runs = stack_runs(weights)
+        biases = [None] * len(runs) if bias is None else bias.split_with_sizes([*map(len, runs)])
+        each = [self.linear(run, own, activation) for run, own in zip(runs, biases, strict=True)]
+        if len(each) == 1:
+            return each[0]
+        return with_residual(lambda x: torch.cat([linear(x) for linear in each], dim=1))
+
     def gated_linear(
-        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
         """activation(x @ gate.T) * (x @ up.T), as one product. `bias` is gate's, then up's."""
-        both = self.linear(torch.cat([gate, up]), bias)
+        both = self.fused_linear([gate, up], bias)
 
         def project(x: Tensor) -> Tensor:
             gates, values = both(x).chunk(2, dim=-1)

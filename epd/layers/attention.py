@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from epd.kernels.ops import CacheLayer, Value
     from epd.layers.graph import Graph
+    from epd.layers.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,33 +63,32 @@ class Attention:
             stores=self.kv_source is None,
         )
         if self.output_gate:
-            gates = self._queries(weights, ranks, "weight", x.width, gates=True)
+            gates = self._queries(weights, ranks, x.width, gates=True)
             attended = graph.multiply(attended, graph.linear(x, gates, activation="sigmoid"))
-        inner = self.heads * self.head_dim
-        out = weights.read("o_proj.weight", x.width, inner)[:, ranks.share(inner)]
-        return graph.all_reduce(graph.linear(attended, out))
+        out = weights.matrix("o_proj", x.width, self.heads * self.head_dim)
+        return graph.row_parallel_linear(attended, out)
 
     def project(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
         """This rank's queries, keys and values, side by side."""
-        biases = self._qkv(weights, graph.ranks, "bias") if self.qkv_bias else ()
-        return graph.linear(x, *self._qkv(weights, graph.ranks, "weight", x.width), biases=biases)
-
-    def _qkv(self, weights: Weights, ranks: Ranks, kind: str, *inputs: int) -> list["Tensor"]:
-        """This rank's rows of each projection. `kind` is "weight" or "bias"."""
-        own, dim = heads_of(self.kv_heads, ranks.rank, ranks.size), self.head_dim
+        ranks, dim = graph.ranks, self.head_dim
+        own = heads_of(self.kv_heads, ranks.rank, ranks.size)
         names = "" if self.kv_source is not None else "kk" if self.values_from_keys else "kv"
-        whole = (weights.read(f"{n}_proj.{kind}", self.kv_heads * dim, *inputs) for n in names)
-        queries = self._queries(weights, ranks, kind, *inputs)
-        return [queries, *(each[own.start * dim : own.stop * dim] for each in whole)]
+        shape = self.kv_heads * dim, x.width
+        whole = (weights.matrix(f"{name}_proj", *shape, self.qkv_bias) for name in names)
+        keys_and_values = (each.rows(slice(own.start * dim, own.stop * dim)) for each in whole)
+        return graph.linear(x, self._queries(weights, ranks, x.width), *keys_and_values)
 
     def _queries(
-        self, weights: Weights, ranks: Ranks, kind: str, *inputs: int, gates: bool = False
-    ) -> "Tensor":
-        each = (1 + self.output_gate) * self.head_dim
-        heads = weights.read(f"q_proj.{kind}", self.heads * each, *inputs)
-        by_head = heads.unflatten(0, (self.heads, -1, self.head_dim))
-        own: Tensor = by_head[ranks.share(self.heads), int(gates)].flatten(0, 1)
-        return own
+        self, weights: Weights, ranks: Ranks, inputs: int, gates: bool = False
+    ) -> "Matrix":
+        import torch
+
+        outputs = self.heads * (1 + self.output_gate) * self.head_dim
+        whole = weights.matrix("q_proj", outputs, inputs, self.qkv_bias)
+        if not self.output_gate:
+            return whole.rows(ranks.share(outputs))
+        by_head = torch.arange(outputs).view(self.heads, 2, self.head_dim)
+        return whole.rows(by_head[ranks.share(self.heads), int(gates)].flatten())
 
     def _gains(self, weights: Weights, ranks: Ranks) -> list["Tensor"]:
         """The norms' weights, [head, head_dim]: for this rank's queries, keys and values."""

@@ -12,6 +12,7 @@ from epd.kernels.program import Program
 from epd.kernels.reference import Kernels
 from epd.layers.embedding import across_ranks
 from epd.layers.graph import Graph, ModelInput
+from epd.layers.linear import linear
 from epd.layers.ranks import Ranks
 from epd.layers.stack import DecoderConfig
 from epd.layers.weights import Weights
@@ -34,7 +35,7 @@ class Decoder:
             lookup, self._head = kernels.tied(table)
         else:
             lookup = kernels.lookup(table)
-            self._head = kernels.linear(weights.read("lm_head.weight", *shape)[tokens])
+            self._head = linear(kernels, weights.matrix("lm_head", *shape).rows(tokens))
         self._lookup = across_ranks(lookup, config.vocab_size, ranks)
         del table  # it maps the file, whose pages count as this process's while it does
         self._norm = kernels.place(config.norm.gain(body, "norm", config.width))

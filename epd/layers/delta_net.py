@@ -49,13 +49,13 @@ class GatedDeltaNet:
             parts = weights.read(name, sum(outputs), *inputs).split(outputs)
             return [part[ranks.share(len(part))] for part in parts]
 
-        projected = graph.linear(
-            x,
-            *own("in_proj_qkv.weight", [keys, keys, values], x.width),
-            *own("in_proj_z.weight", [values], x.width),
-            *own("in_proj_b.weight", [self.value_heads], x.width),
-            *own("in_proj_a.weight", [self.value_heads], x.width),
-        )
+        projections = [
+            *weights.matrix("in_proj_qkv", 2 * keys + values, x.width).split([keys, keys, values]),
+            weights.matrix("in_proj_z", values, x.width),
+            weights.matrix("in_proj_b", self.value_heads, x.width),
+            weights.matrix("in_proj_a", self.value_heads, x.width),
+        ]
+        projected = graph.linear(x, *(each.rows(ranks.share(each.outputs)) for each in projections))
         rule = DeltaRuleWeights(
             key_heads=self.key_heads // ranks.size,
             value_heads=self.value_heads // ranks.size,
@@ -67,5 +67,5 @@ class GatedDeltaNet:
             gain=weights.read("norm.weight", self.value_dim),
             eps=self.norm_eps,
         )
-        out = weights.read("out_proj.weight", x.width, values)[:, ranks.share(values)]
-        return graph.all_reduce(graph.linear(graph.delta_rule(projected, cache, rule), out))
+        out = weights.matrix("out_proj", x.width, values)
+        return graph.row_parallel_linear(graph.delta_rule(projected, cache, rule), out)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from epd.kernels.ops import Value
     from epd.kernels.reference import Activation
     from epd.layers.graph import Graph
+    from epd.layers.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +31,10 @@ class Experts:
 
     def emit(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
         weights = weights.under("mlp")
-        router_logits = graph.linear(x, weights.read("gate.weight", self.count, x.width))
+        router_logits = graph.linear(x, weights.matrix("gate", self.count, x.width))
         out = self.emit_share(graph, weights.under("experts"), x, router_logits)
         if self.shared:
-            gate = weights.read("shared_expert_gate.weight", 1, x.width)
+            gate = weights.matrix("shared_expert_gate", 1, x.width)
             shared = self.shared.emit_share(graph, weights.under("shared_expert"), x)
             out = graph.add(
                 out, graph.multiply(shared, graph.linear(x, gate, activation="sigmoid"))
@@ -52,15 +53,14 @@ class Experts:
         from epd.kernels.ops import Routing
         from epd.kernels.reference import ExpertWeights
 
-        own = graph.ranks.share(self.width)
-        experts = [
-            ExpertWeights(gate[own], up[own], down[:, own])
-            for gate, up, down in self._matrices(weights, x.width)
-        ]
+        experts = []
+        for gate, up, whole_down in self._matrices(weights, x.width):
+            own, down = whole_down.input_share(graph.ranks)
+            experts.append(ExpertWeights(gate.rows(own).weight, up.rows(own).weight, down.weight))
         routing = Routing(top_k=self.top_k, renormalise=self.renormalise, scales=scales)
         return graph.experts(x, router_logits, experts, self.activation, routing)
 
-    def _matrices(self, weights: Weights, outer: int) -> list[tuple["Tensor", ...]]:
+    def _matrices(self, weights: Weights, outer: int) -> list[tuple["Matrix", ...]]:
         """Each expert's gate, up and down, as [out, in].
 
         Checkpoints give each expert its own names, or stack all experts, perhaps as [in, out].
@@ -69,15 +69,13 @@ class Experts:
         if "gate_up_proj" not in weights:
             shapes = {"gate": (inner, outer), "up": (inner, outer), "down": (outer, inner)}
             return [
-                tuple(weights.read(f"{n}.{name}_proj.weight", *s) for name, s in shapes.items())
+                tuple(weights.matrix(f"{n}.{name}_proj", *s) for name, s in shapes.items())
                 for n in range(count)
             ]
         # A square stack hides whether it is transposed, but the two are never both square.
         shapes_found = weights.shape("gate_up_proj")[1:], weights.shape("down_proj")[1:]
-        if shapes_found == ((outer, 2 * inner), (inner, outer)):
-            gate_up = weights.read("gate_up_proj", count, outer, 2 * inner).mT
-            down = weights.read("down_proj", count, inner, outer).mT
-        else:
-            gate_up = weights.read("gate_up_proj", count, 2 * inner, outer)
-            down = weights.read("down_proj", count, outer, inner)
-        return list(zip(*gate_up.chunk(2, dim=1), down, strict=True))
+        transposed = shapes_found == ((outer, 2 * inner), (inner, outer))
+        gate_ups = weights.stacked("gate_up_proj", count, 2 * inner, outer, transposed)
+        downs = weights.stacked("down_proj", count, outer, inner, transposed)
+        each = zip(gate_ups, downs, strict=True)
+        return [(*gate_up.split([inner, inner]), down) for gate_up, down in each]

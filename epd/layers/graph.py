@@ -14,6 +14,8 @@ from torch import Tensor
 from epd.kernels import ops
 from epd.kernels.ops import CacheLayer, Op, Value
 from epd.kernels.reference import Activation, ExpertWeights, Kernels
+from epd.layers.linear import linear
+from epd.layers.matrix import Matrix
 from epd.layers.ranks import Ranks
 from epd.layers.rope import Rope
 
@@ -77,21 +79,27 @@ class Graph:
     def norm(self, x: Value, gain: Tensor, eps: float) -> Value:
         return self._emit(ops.Norm, [x], x.width, self.kernels.place(gain), eps)
 
-    def linear(
-        self,
-        x: Value,
-        *weights: Tensor,
-        biases: Sequence[Tensor] = (),
-        activation: Activation = "none",
-    ) -> Value:
-        """Several `weights`, each [out, in], are fused: their outputs lie side by side."""
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        linear = self.kernels.linear(weight, torch.cat([*biases]) if biases else None, activation)
-        return self._emit(ops.Product, [x], len(weight), linear)
+    def linear(self, x: Value, *matrices: Matrix, activation: Activation = "none") -> Value:
+        """Several `matrices` are fused: their outputs lie side by side."""
+        matrix = Matrix.fuse(*matrices)
+        return self._emit(
+            ops.Product, [x], matrix.outputs, linear(self.kernels, matrix, activation)
+        )
 
-    def gated_linear(self, x: Value, gate: Tensor, up: Tensor, activation: Activation) -> Value:
-        linear = self.kernels.gated_linear(gate, up, activation=activation)
-        return self._emit(ops.Product, [x], len(gate), linear)
+    def gated_linear(self, x: Value, gate: Matrix, up: Matrix, activation: Activation) -> Value:
+        return self._emit(
+            ops.Product, [x], gate.outputs, linear(self.kernels, gate, activation, up)
+        )
+
+    def row_parallel_linear(self, x: Value, matrix: Matrix) -> Value:
+        """The whole product, where each rank's `x` is its equal share of `matrix`'s inputs."""
+        if self.ranks.size == 1:
+            return self.linear(x, matrix)
+        inputs, share = matrix.input_share(self.ranks)
+        if isinstance(inputs, Tensor):  # other ranks have some of them
+            join, wanted = self.ranks.join, inputs.to(self.kernels.device, copy=True)
+            x = self.call(lambda own: join(own)[:, wanted].contiguous(), len(wanted), x)
+        return self.all_reduce(self.linear(x, share))
 
     def add(self, a: Value, b: Value, scale: float = 1.0) -> Value:
         """`(a + b) * scale`. Pass the residual as `a`: the sum is then fused into `b`'s matmul."""

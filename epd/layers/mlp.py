@@ -23,8 +23,7 @@ class Mlp:
 
     def emit_share(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
         """This rank's term of the output."""
-        own = graph.ranks.share(self.width)
-        gate = weights.read("gate_proj.weight", self.width, x.width)[own]
-        up = weights.read("up_proj.weight", self.width, x.width)[own]
-        down = weights.read("down_proj.weight", x.width, self.width)[:, own]
-        return graph.linear(graph.gated_linear(x, gate, up, self.activation), down)
+        gate, up = (weights.matrix(f"{n}_proj", self.width, x.width) for n in ("gate", "up"))
+        own, down = weights.matrix("down_proj", x.width, self.width).input_share(graph.ranks)
+        inner = graph.gated_linear(x, gate.rows(own), up.rows(own), self.activation)
+        return graph.linear(inner, down)

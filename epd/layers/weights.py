@@ -9,6 +9,8 @@ from epd.errors import ModelError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from epd.layers.matrix import Matrix
+
 
 @dataclass(frozen=True, slots=True)
 class Weights:
@@ -37,11 +39,30 @@ class Weights:
             )
         return tensor
 
+    def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> "Matrix":
+        """The linear layer `name`, in whatever format the checkpoint has it."""
+        from epd.layers.matrix import Matrix
+
+        weight = self.read(f"{name}.weight", outputs, inputs)
+        own_bias = self.read(f"{name}.bias", outputs) if bias else None
+        return Matrix.of(weight, own_bias, self.prefix + name)
+
+    def stacked(
+        self, name: str, count: int, outputs: int, inputs: int, transposed: bool
+    ) -> list["Matrix"]:
+        """The matrices of `count` experts in one tensor, each [in, out] if `transposed`."""
+        from epd.layers.matrix import Matrix
+
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        stack = self.read(name, count, *shape)
+        each = stack.mT if transposed else stack
+        return [Matrix.of(each[n], None, self.prefix + name, expert=n) for n in range(count)]
+
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._map(name).shape)
 
     def affine(self, name: str, outputs: int, *inputs: int) -> tuple["Tensor", "Tensor"]:
-        """A layer's weight and bias."""
+        """The weight and bias of a norm or a convolution."""
         return self.read(f"{name}.weight", outputs, *inputs), self.read(f"{name}.bias", outputs)
 
     def _map(self, name: str) -> "Tensor":

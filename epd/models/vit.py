@@ -9,6 +9,8 @@ from torch import Tensor
 
 from epd.kernels.ops import Linear, Rotation
 from epd.kernels.reference import Activation, Kernels
+from epd.layers.linear import linear
+from epd.layers.matrix import Matrix
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.recipe import Normalisation
@@ -85,16 +87,16 @@ def clip_blocks(
     eps = config["layer_norm_eps"]
 
     def block(layer: Weights) -> Block:
-        qkv = [layer.affine(f"self_attn.{name}_proj", width, width) for name in "qkv"]
+        qkv = [layer.matrix(f"self_attn.{name}_proj", width, width, bias=True) for name in "qkv"]
         return Block(
             kernels=kernels,
             heads=config["num_attention_heads"],
             attention_norm=layer_norm(layer, "layer_norm1", width, eps, kernels),
-            qkv=kernels.linear(torch.cat([w for w, _ in qkv]), torch.cat([b for _, b in qkv])),
-            out=kernels.linear(*layer.affine("self_attn.out_proj", width, width)),
+            qkv=linear(kernels, Matrix.fuse(*qkv)),
+            out=linear(kernels, layer.matrix("self_attn.out_proj", width, width, bias=True)),
             mlp_norm=layer_norm(layer, "layer_norm2", width, eps, kernels),
-            up=kernels.linear(*layer.affine("mlp.fc1", mlp_width, width), activation),
-            down=kernels.linear(*layer.affine("mlp.fc2", width, mlp_width)),
+            up=linear(kernels, layer.matrix("mlp.fc1", mlp_width, width, bias=True), activation),
+            down=linear(kernels, layer.matrix("mlp.fc2", width, mlp_width, bias=True)),
         )
 
     return [block(weights.under(f"encoder.layers.{index}")) for index in range(count)]

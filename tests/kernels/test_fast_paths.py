@@ -16,6 +16,7 @@ from epd.kernels.program import Program
 from epd.kernels.reference import ACTIVATIONS, Kernels
 from epd.kernels.select import decoder_kernels, torch_kernels
 from epd.layers.graph import Graph
+from epd.layers.matrix import Matrix
 from epd.layers.ranks import Ranks
 from epd.layers.rope import Rope
 from epd.protocol.prompt import Span
@@ -98,13 +99,13 @@ def test_the_layers_in_one_call_equal_them_one_by_one(native, head_norm):
             return random(outputs + seed, inputs)[seed:] / inputs**0.5
 
         normed = graph.norm(x, random(40), 1e-5)
-        qkv = graph.linear(normed, weight(8 * 16, 40), biases=[random(8 * 16)])
+        qkv = graph.linear(normed, Matrix.of(weight(8 * 16, 40), random(8 * 16)))
         gains = [random(6, 16)] * head_norm
         attended = graph.attention(qkv, ROPE, CacheLayer("kv", seed), 4, 16, gains, eps=1e-5)
-        x = graph.add(x, graph.linear(attended, weight(40, 4 * 16)))
+        x = graph.add(x, graph.linear(attended, Matrix.of(weight(40, 4 * 16))))
         normed = graph.norm(x, random(41)[1:], 1e-5)
-        hidden = graph.gated_linear(normed, *weight(100, 40).chunk(2), "silu")
-        return graph.add(x, graph.linear(hidden, weight(40, 50)))
+        hidden = graph.gated_linear(normed, *Matrix.of(weight(100, 40)).split([50, 50]), "silu")
+        return graph.add(x, graph.linear(hidden, Matrix.of(weight(40, 50))))
 
     graph, angles = Graph(native, Ranks()), random(41, 8)
     x = first = Value(40)

@@ -9,6 +9,7 @@ from epd.kernels.ops import Routing, Value
 from epd.kernels.program import Program
 from epd.kernels.reference import ExpertWeights, Kernels
 from epd.layers.graph import Graph
+from epd.layers.matrix import Matrix
 from epd.layers.ranks import Ranks
 from tests.support.cpu import assert_close, on_the_int8_grid, random, threads
 
@@ -104,7 +105,7 @@ def test_layers_of_experts_are_one_call_that_threads_may_join_late(native, rows)
     x = first = Value(48)
     for count in range(3, 11):
         normed = graph.norm(x, random(48), 1e-5)
-        logits = graph.linear(normed, random(count, 48))
+        logits = graph.linear(normed, Matrix.of(random(count, 48)))
         experts = experts_of(count, 48, 8 * count)
         x = graph.add(x, graph.experts(normed, logits, experts, "silu", Routing(top_k=count // 2)))
 

@@ -30,6 +30,7 @@ from epd.kernels.ops import (
     Routing,
     Value,
 )
+from epd.kernels.quantized import Quantized, Weight
 from epd.kernels.reference import (
     ACTIVATIONS,
     CAUSAL,
@@ -58,17 +59,19 @@ class NativeKernels(Kernels):
         return huge_pages(nbytes)
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none"
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
+        if isinstance(weight, Quantized):
+            return self.quantized_linear(weight, bias, activation)
         if activation in FUSED:
             return self._pack([weight], bias, activation)
         project, activate = self._pack([weight], bias, "none"), ACTIVATIONS[activation]
         return with_residual(lambda x: activate(project(x)))
 
     def gated_linear(
-        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
-        if activation in FUSED:
+        if activation in FUSED and isinstance(gate, Tensor) and isinstance(up, Tensor):
             return self._pack([gate, up], bias, activation)
         return super().gated_linear(gate, up, bias, activation)
 
@@ -126,13 +129,16 @@ class NativeKernels(Kernels):
     def experts(
         self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
     ) -> RoutedMlps:
-        if activation not in FUSED:
+        weights = [weight for e in experts for weight in (e.gate, e.up, e.down)]
+        if activation not in FUSED or any(isinstance(weight, Quantized) for weight in weights):
             return super().experts(experts, activation, routing)
         mlps = [
-            (self._pack([e.gate, e.up], None, activation), self._pack([e.down], None, "none"))
+            (self.gated_linear(e.gate, e.up, None, activation), self.linear(e.down))
             for e in experts
         ]
-        return PackedExperts(mlps, routing, self._run_experts)
+        return PackedExperts(
+            cast(list[tuple[PackedLinear, PackedLinear]], mlps), routing, self._run_experts
+        )
 
     def compile(self, ops: Sequence[Op], results: Sequence[Value]) -> Sequence[Op]:
         return merge_into_calls(self._c, ops, results)

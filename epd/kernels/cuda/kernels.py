@@ -11,6 +11,7 @@ from epd.kernels.cuda import paged, rows, vision
 from epd.kernels.cuda.softmax import LOG2_E
 from epd.kernels.device import upload
 from epd.kernels.ops import AttentionOptions, Linear, Rotation
+from epd.kernels.quantized import Weight
 from epd.kernels.reference import CAUSAL, Activation, Kernels, with_residual
 
 _LEAST_SIDE = 16  # of a product in Triton
@@ -24,11 +25,11 @@ class TritonKernels(Kernels):
     replayable = True
 
     def gated_linear(
-        self, gate: Tensor, up: Tensor, bias: Tensor | None = None, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
         if activation != "silu":
             return super().gated_linear(gate, up, bias, activation)
-        both, width = self.linear(torch.cat([gate, up]), bias), len(gate)
+        both, width = self.fused_linear([gate, up], bias), len(gate)
         columns = min(_padded(width), _ROW_VALUES)
         each = _ROW_VALUES // columns
 

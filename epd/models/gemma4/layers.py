@@ -48,7 +48,7 @@ class Gemma4Layer(GemmaLayer):
     def _routed(self, graph: "Graph", weights: Weights, x: "Value", experts: Experts) -> "Value":
         router = weights.under("router")
         gain = router.read("scale", x.width).float() * x.width**-0.5
-        matrix = router.read("proj.weight", experts.count, x.width)
+        matrix = router.matrix("proj", experts.count, x.width)
         logits = graph.linear(graph.norm(x, gain, self.norm.eps), matrix)
         normed = self.norm.emit(graph, weights, "pre_feedforward_layernorm_2", x)
         scales = router.read("per_expert_scale", experts.count)
@@ -57,9 +57,9 @@ class Gemma4Layer(GemmaLayer):
 
     def _gated_input(self, graph: "Graph", weights: Weights, x: "Value", own: "Value") -> "Value":
         """These matrices are so small that every rank has them whole, and saves an all-reduce."""
-        gate = weights.read("per_layer_input_gate.weight", own.width, x.width)
+        gate = weights.matrix("per_layer_input_gate", own.width, x.width)
         gated = graph.multiply(graph.linear(x, gate, activation="gelu_tanh"), own)
-        out = graph.linear(gated, weights.read("per_layer_projection.weight", x.width, own.width))
+        out = graph.linear(gated, weights.matrix("per_layer_projection", x.width, own.width))
         return self.norm.emit(graph, weights, "post_per_layer_input_norm", out)
 
 
@@ -109,8 +109,8 @@ class Gemma4Decoder(DecoderConfig):
     ) -> "Value":
         """A product for each layer, so that a layer that prefill skips costs nothing here."""
         count, width = len(self.layers), self.per_layer_width
-        matrix = weights.read("per_layer_model_projection.weight", count * width, self.width)
-        projected = graph.linear(embeddings, matrix[index * width : (index + 1) * width])
+        matrix = weights.matrix("per_layer_model_projection", count * width, self.width)
+        projected = graph.linear(embeddings, matrix.rows(slice(index * width, (index + 1) * width)))
         gain = self.norm.gain(weights, "per_layer_projection_norm", width)
         # The model divides by the root of its width before this norm, which only changes the eps.
         return graph.norm(projected, gain, self.norm.eps * self.width)

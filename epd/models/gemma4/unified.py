@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
@@ -31,7 +32,7 @@ class PatchEmbedder:
         own = weights.under("model.embed_vision")
         self._normalise = Normaliser(normalisation, kernels)
         self._pixel_norm = layer_norm(own, "patch_ln1", values, _LAYER_NORM_EPS, kernels)
-        self._embed = kernels.linear(*own.affine("patch_dense", width, values))
+        self._embed = linear(kernels, own.matrix("patch_dense", width, values, bias=True))
         self._patch_norm = layer_norm(own, "patch_ln2", width, _LAYER_NORM_EPS, kernels)
         tables = own.read("pos_embedding", config["mm_posemb_size"], 2, width)
         self._by_column, self._by_row = map(kernels.lookup, tables.unbind(1))

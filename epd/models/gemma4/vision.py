@@ -8,6 +8,8 @@ from torch import Tensor
 
 from epd.kernels.ops import Rotation
 from epd.kernels.reference import ACTIVATIONS, Kernels
+from epd.layers.linear import linear
+from epd.layers.matrix import Matrix
 from epd.layers.rope import Rope
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
@@ -35,7 +37,7 @@ class Tower:
         centred = Normalisation(tuple(2 * n for n in scale), tuple(2 * n - 1 for n in shift))
         self._normalise = Normaliser(centred, kernels)
         embedder, places = tower.under("patch_embedder"), config["position_embedding_size"]
-        self._embed = kernels.linear(embedder.read("input_proj.weight", width, 3 * self._patch**2))
+        self._embed = linear(kernels, embedder.matrix("input_proj", width, 3 * self._patch**2))
         tables = embedder.read("position_embedding_table", 2, places, width)
         self._by_column, self._by_row = map(kernels.lookup, tables)
         rope = Rope(config["head_dim"] // 2, config["rope_theta"])
@@ -77,9 +79,10 @@ class _Block:
         ]
         q, k, v = (self._matrix(f"self_attn.{n}_proj", self._heads * dim, width) for n in "qkv")
         q_gain, k_gain = (weights.read(f"self_attn.{n}_norm.weight", dim).float() for n in "qk")
+        paired = _paired(torch.arange(q.outputs), dim)
         self._qkv = [
-            self._clipped("self_attn.q_proj", _paired(q, dim)),
-            self._clipped("self_attn.k_proj", _paired(k, dim)),
+            self._clipped("self_attn.q_proj", q.rows(paired)),
+            self._clipped("self_attn.k_proj", k.rows(paired)),
             self._clipped("self_attn.v_proj", v),
         ]
         # The model does not scale its scores, so the queries undo what the kernels do.
@@ -108,8 +111,8 @@ class _Block:
         kernels, gain, eps = self._kernels, self._kernels.place(gain), self._config["rms_norm_eps"]
         return lambda x: kernels.rms_norm(x.view(-1, len(gain)), gain, eps).view(x.shape)
 
-    def _matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return self._weights.read(f"{name}.linear.weight", outputs, inputs)
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        return self._weights.matrix(f"{name}.linear", outputs, inputs)
 
     def _linear(self, name: str, outputs: int, inputs: int) -> Function:
         return self._clipped(name, self._matrix(name, outputs, inputs))
@@ -118,20 +121,20 @@ class _Block:
         names = "mlp.gate_proj", "mlp.up_proj"
         if not self._config.get("use_clipped_linears"):
             gate_matrix, up_matrix = (self._matrix(name, outputs, inputs) for name in names)
-            return self._kernels.gated_linear(gate_matrix, up_matrix, activation="gelu_tanh")
+            return linear(self._kernels, gate_matrix, "gelu_tanh", up_matrix)
         gate, up = (self._linear(name, outputs, inputs) for name in names)
         return lambda x: ACTIVATIONS["gelu_tanh"](gate(x)).mul_(up(x))
 
-    def _clipped(self, name: str, matrix: Tensor) -> Function:
+    def _clipped(self, name: str, matrix: Matrix) -> Function:
         """The E models clamp what goes into each product, and what comes out."""
-        linear = self._kernels.linear(matrix)
+        project = linear(self._kernels, matrix)
         if not self._config.get("use_clipped_linears"):
-            return linear
+            return project
         inputs, outputs = (
             [float(self._weights.read(f"{name}.{side}_{end}")) for end in ("min", "max")]
             for side in ("input", "output")
         )
-        return lambda x: linear(x.clamp(*inputs)).clamp_(*outputs)
+        return lambda x: project(x.clamp(*inputs)).clamp_(*outputs)
 
 
 def _paired(rows: Tensor, head_dim: int) -> Tensor:
@@ -162,6 +165,6 @@ def token_projection(
     config: Settings, width: int, output_width: int, weights: Weights, kernels: Kernels
 ) -> Function:
     """From a tower's tokens to the decoder's embeddings."""
-    name, eps = "model.embed_vision.embedding_projection.weight", config["rms_norm_eps"]
-    project = kernels.linear(weights.read(name, output_width, width))
+    name, eps = "model.embed_vision.embedding_projection", config["rms_norm_eps"]
+    project = linear(kernels, weights.matrix(name, output_width, width))
     return lambda x: project(F.rms_norm(x, (width,), eps=eps).to(kernels.compute))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
@@ -39,8 +40,12 @@ class LlavaNextTower:
         self._norm = layer_norm(tower, "pre_layrnorm", width, config["layer_norm_eps"], kernels)
         self._blocks = clip_blocks(config, layers, "quick_gelu", tower, kernels)
         projector = weights.under("model.multi_modal_projector")
-        self._up = kernels.linear(*projector.affine("linear_1", output_width, width), "gelu")
-        self._down = kernels.linear(*projector.affine("linear_2", output_width, output_width))
+        self._up = linear(
+            kernels, projector.matrix("linear_1", output_width, width, bias=True), "gelu"
+        )
+        self._down = linear(
+            kernels, projector.matrix("linear_2", output_width, output_width, bias=True)
+        )
         self._newline = kernels.place(weights.read("model.image_newline", output_width))
 
     def __call__(self, parts: Sequence[PartPixels]) -> Sequence[Tensor]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
+from epd.layers.matrix import Matrix
 from epd.layers.stack import DecoderConfig
 from epd.layers.weights import Weights
 from epd.models import vit
@@ -47,10 +49,10 @@ class Tower:
 
         projector, out = weights.under("model.multi_modal_projector"), decoder.width
         self._last_norm = vit.rms_norm(projector, "norm", width, decoder.norm.eps, kernels)
-        merger = projector.read("patch_merger.merging_layer.weight", width, width * merge**2)
-        self._merger = kernels.linear(vit.patch_filters(merger.view(width, width, merge, merge)))
-        self._up = kernels.linear(projector.read("linear_1.weight", out, width), None, "gelu")
-        self._down = kernels.linear(projector.read("linear_2.weight", out, out))
+        merger = projector.matrix("patch_merger.merging_layer", width, width * merge**2)
+        self._merger = linear(kernels, merger)
+        self._up = linear(kernels, projector.matrix("linear_1", out, width), "gelu")
+        self._down = linear(kernels, projector.matrix("linear_2", out, out))
 
     def __call__(self, parts: Sequence[PartPixels]) -> Sequence[Tensor]:
         shapes = [vit.shape_of(part.pixels, self._patch) for part in parts]
@@ -62,22 +64,24 @@ class Tower:
             x = block(x, lengths, rotation)
         grids = zip(self._last_norm(x).split(lengths), shapes, strict=True)
         tokens = [vit.squares(grid.view(1, *shape, -1), self._merge) for grid, shape in grids]
-        x = self._down(self._up(self._merger(torch.cat(tokens))))
+        # The merger's inputs are ordered by channel first, and then by place in the square.
+        by_channel = torch.cat(tokens).unflatten(1, (self._merge**2, -1)).mT.flatten(1)
+        x = self._down(self._up(self._merger(by_channel)))
         return torch.split(x, [len(each) for each in tokens])
 
 
 def _block(config: Settings, weights: Weights, kernels: Kernels) -> vit.Block:
     width, inner = config["hidden_size"], config["intermediate_size"]
     attention, mlp = weights.under("attention"), weights.under("feed_forward")
-    *qkv, out = (attention.read(f"{name}_proj.weight", width, width) for name in "qkvo")
-    gate, up = (mlp.read(f"{name}_proj.weight", inner, width) for name in ("gate", "up"))
+    *qkv, out = (attention.matrix(f"{name}_proj", width, width) for name in "qkvo")
+    gate, up = (mlp.matrix(f"{name}_proj", inner, width) for name in ("gate", "up"))
     return vit.Block(
         kernels=kernels,
         heads=config["num_attention_heads"],
         attention_norm=vit.rms_norm(weights, "attention_norm", width, _EPS, kernels),
-        qkv=kernels.linear(torch.cat(qkv)),
-        out=kernels.linear(out),
+        qkv=linear(kernels, Matrix.fuse(*qkv)),
+        out=linear(kernels, out),
         mlp_norm=vit.rms_norm(weights, "ffn_norm", width, _EPS, kernels),
-        up=kernels.gated_linear(gate, up, activation=config["hidden_act"]),
-        down=kernels.linear(mlp.read("down_proj.weight", width, inner)),
+        up=linear(kernels, gate, config["hidden_act"], up),
+        down=linear(kernels, mlp.matrix("down_proj", width, inner)),
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models import vit
 from epd.models.checkpoint import Settings
@@ -47,8 +48,8 @@ class Tower:
 
         projector, merged = weights.under("model.projector"), width * self._merge**2
         self._norm = vit.layer_norm(projector, "pre_norm", width, _PROJECTOR_EPS, kernels)
-        self._up = kernels.linear(*projector.affine("linear_1", merged, merged), "gelu")
-        self._down = kernels.linear(*projector.affine("linear_2", output_width, merged))
+        self._up = linear(kernels, projector.matrix("linear_1", merged, merged, bias=True), "gelu")
+        self._down = linear(kernels, projector.matrix("linear_2", output_width, merged, bias=True))
 
     def __call__(self, parts: Sequence[PartPixels]) -> Sequence[Tensor]:
         shapes = [vit.shape_of(part.pixels, self._patch) for part in parts]

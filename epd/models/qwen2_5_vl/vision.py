@@ -1,10 +1,11 @@
 """Qwen2.5-VL's tower: most layers attend only within square windows."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from epd.kernels.ops import Linear
+from epd.layers.linear import linear
+from epd.layers.matrix import Matrix
 from epd.layers.weights import Weights
 from epd.models.qwen2_vl.vision import EPS, Qwen2VlTower, Shape
 from epd.models.vit import Norm, rms_norm
@@ -31,17 +32,14 @@ class WindowTower(Qwen2VlTower):
 
     def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
         inner = self.config["intermediate_size"]
-        gate, gate_bias = weights.affine("gate_proj", inner, self.width)
-        up, up_bias = weights.affine("up_proj", inner, self.width)
-        down, down_bias = weights.affine("down_proj", self.width, inner)
-        # Pad the published width of 3,420: fast GPU matmuls need rows that are 16-byte multiples.
-        zeros = 0, -inner % 8
-        gate, up = (F.pad(weight, (0, 0, *zeros)) for weight in (gate, up))
-        bias = torch.cat([F.pad(gate_bias, zeros), F.pad(up_bias, zeros)])
-        return (
-            self.kernels.gated_linear(gate, up, bias),
-            self.kernels.linear(F.pad(down, zeros), down_bias),
-        )
+        gate = weights.matrix("gate_proj", inner, self.width, bias=True)
+        up = weights.matrix("up_proj", inner, self.width, bias=True)
+        down = weights.matrix("down_proj", self.width, inner, bias=True)
+        # The published width is 3,420, and a GPU's fast products need rows of whole 16 bytes.
+        if not Matrix.fuse(gate, up, down).is_quantized:
+            zeros = -inner % 8
+            gate, up, down = gate.padded(zeros), up.padded(zeros), down.padded(inputs=zeros)
+        return linear(self.kernels, gate, "silu", up), linear(self.kernels, down)
 
     def _windows(self, shapes: list[Shape]) -> list[Tensor]:
         """Each window's token indices. Sorting a part's windows by size lets equal ones batch."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from epd.kernels.ops import Linear, Rotation
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
@@ -80,15 +81,15 @@ class Qwen2VlTower:
     def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
         inner = int(self.width * self.config["mlp_ratio"])
         return (
-            self.kernels.linear(*weights.affine("fc1", inner, self.width), "quick_gelu"),
-            self.kernels.linear(*weights.affine("fc2", self.width, inner)),
+            linear(self.kernels, weights.matrix("fc1", inner, self.width, bias=True), "quick_gelu"),
+            linear(self.kernels, weights.matrix("fc2", self.width, inner, bias=True)),
         )
 
     def projection(self, norm: Norm, weights: Weights, first: str, second: str) -> Norm:
         """An MLP from a token's concatenated patches to the decoder's width."""
         merged = self.width * self.merge**2
-        up = self.kernels.linear(*weights.affine(first, merged, merged), "gelu")
-        down = self.kernels.linear(*weights.affine(second, self.output_width, merged))
+        up = linear(self.kernels, weights.matrix(first, merged, merged, bias=True), "gelu")
+        down = linear(self.kernels, weights.matrix(second, self.output_width, merged, bias=True))
         return lambda x: down(up(norm(x).view(-1, merged)))
 
     def _merger(self, weights: Weights) -> Norm:
@@ -100,8 +101,12 @@ class Qwen2VlTower:
             kernels=self.kernels,
             heads=self.config["num_heads"],
             attention_norm=self.norm(weights, "norm1"),
-            qkv=self.kernels.linear(*weights.affine("attn.qkv", 3 * self.width, self.width)),
-            out=self.kernels.linear(*weights.affine("attn.proj", self.width, self.width)),
+            qkv=linear(
+                self.kernels, weights.matrix("attn.qkv", 3 * self.width, self.width, bias=True)
+            ),
+            out=linear(
+                self.kernels, weights.matrix("attn.proj", self.width, self.width, bias=True)
+            ),
             mlp_norm=self.norm(weights, "norm2"),
             up=up,
             down=down,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from epd.kernels.ops import Linear
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.qwen2_vl.vision import EPS, Qwen2VlTower, Shape
@@ -51,8 +52,12 @@ class DeepStackTower(Qwen2VlTower):
     def mlp(self, weights: Weights) -> tuple[Linear, Linear]:
         inner = self.config["intermediate_size"]
         return (
-            self.kernels.linear(*weights.affine("linear_fc1", inner, self.width), "gelu_tanh"),
-            self.kernels.linear(*weights.affine("linear_fc2", self.width, inner)),
+            linear(
+                self.kernels,
+                weights.matrix("linear_fc1", inner, self.width, bias=True),
+                "gelu_tanh",
+            ),
+            linear(self.kernels, weights.matrix("linear_fc2", self.width, inner, bias=True)),
         )
 
     def _merger(self, weights: Weights) -> Norm:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epd.kernels.reference import Kernels
+from epd.layers.linear import linear
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
@@ -36,9 +37,7 @@ class SmolVlmTower:
         self._blocks = clip_blocks(config, config["num_hidden_layers"], "gelu_tanh", tower, kernels)
         self._norm = layer_norm(tower, "post_layernorm", width, config["layer_norm_eps"], kernels)
         connector = weights.under("model.connector.modality_projection")
-        self._project = kernels.linear(
-            connector.read("proj.weight", output_width, width * shuffle**2)
-        )
+        self._project = linear(kernels, connector.matrix("proj", output_width, width * shuffle**2))
 
     def __call__(self, parts: Sequence[PartPixels]) -> Sequence[Tensor]:
         tiles = len(parts)

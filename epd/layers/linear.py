@@ -1,0 +1,15 @@
+"""The one place where a model's matrices become products."""
+
+from epd.kernels.ops import Linear
+from epd.kernels.reference import Activation, Kernels
+from epd.layers.matrix import Matrix
+
+
+def linear(
+    kernels: Kernels, matrix: Matrix, activation: Activation = "none", up: Matrix | None = None
+) -> Linear:
+    """`activation(x @ matrix.T + bias)`. With `up`, that gates the product of `x` and `up`."""
+    if up is not None:
+        bias = Matrix.fuse(matrix, up).bias
+        return kernels.gated_linear(matrix.weight, up.weight, bias, activation)
+    return kernels.fused_linear([part.weight for part in matrix.parts], matrix.bias, activation)
