@@ -8,6 +8,7 @@ from epd.errors import ModelError
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family, ItemPlan, TextFamily, VisionTower
 from epd.models.gemma3.decoder import read_decoder
+from epd.models.llava_next.family import LlavaNext
 from epd.models.recipe import Normalisation, Part, Recipe, Resample, Size, Tile
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Modality
@@ -37,20 +38,15 @@ _PROCESSOR_DEFAULTS = {
 class Gemma3(Family):
     placeholders = (_PLACEHOLDER,)
     slots: ClassVar[Mapping[str, Modality]] = {_START: "image"}
-    renames: ClassVar[Mapping[str, str]] = {
-        "language_model.model.": "model.language_model.",
-        "language_model.lm_head.": "lm_head.",
-        "vision_tower.": "model.vision_tower.",
-        "vision_tower.vision_model.": "model.vision_tower.",
-        "model.vision_tower.vision_model.": "model.vision_tower.",
-        "multi_modal_projector.": "model.multi_modal_projector.",
-    }
+    renames = LlavaNext.renames  # the older names of its weights are LLaVA's
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        config = self.config.with_defaults(mm_tokens_per_image=256)
+        config = self.config.with_defaults(mm_tokens_per_image=256, image_token_index=262144)
         config.section("text_config").require("model_type", "gemma3_text")
         self.decoder = read_decoder(config, sees_images=True)
+        if config["image_token_index"] >= self.decoder.vocab_size:
+            raise ModelError(f"{config.source}: image_token_index is not below vocab_size.")
         self._vision = vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
         vision.require("model_type", "siglip_vision_model")
         vision.require("hidden_act", "gelu_pytorch_tanh")

@@ -15,7 +15,7 @@ from epd.layers.weights import Weights
 from epd.models.checkpoint import Settings
 from epd.models.family import PartPixels
 from epd.models.recipe import Normalisation
-from epd.models.vit import Normaliser, pooled, squares
+from epd.models.vit import Normaliser, Shape, axial_rotation, pooled, rms_norm, shape_of, squares
 
 Function = Callable[[Tensor], Tensor]
 
@@ -41,7 +41,7 @@ class Tower:
         tables = embedder.read("position_embedding_table", 2, places, width)
         self._by_column, self._by_row = map(kernels.lookup, tables)
         rope = Rope(config["head_dim"] // 2, config["rope_theta"])
-        self._frequencies = rope.frequencies().to(kernels.device)
+        self._frequencies = rope.frequencies().expand(2, -1)
         self._blocks = [
             _Block(config, tower.under(f"encoder.layers.{index}"), kernels)
             for index in range(config["num_hidden_layers"])
@@ -56,8 +56,7 @@ class Tower:
         x, grids = patches_of(parts, self._patch, self._normalise)
         places, lengths = places_in(grids, x.device), [rows * columns for rows, columns in grids]
         x = self._embed(x, residual=self._by_column(places[:, 0]) + self._by_row(places[:, 1]))
-        angles = (places[:, :, None] * self._frequencies).flatten(1)
-        rotation = Rotation(angles.cos(), angles.sin())
+        rotation = axial_rotation(grids, self._frequencies, x.device)
         for block in self._blocks:
             x = block(x, lengths, rotation)
         pictures = zip(x.split(lengths), grids, strict=True)
@@ -74,7 +73,7 @@ class _Block:
         self._kernels, self._weights, self._config = kernels, weights, config
         self._heads: int = config["num_attention_heads"]
         self._norms = [
-            self._norm(weights.read(f"{name}_layernorm.weight", width))
+            rms_norm(weights, f"{name}_layernorm", width, config["rms_norm_eps"], kernels)
             for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
         ]
         q, k, v = (self._matrix(f"self_attn.{n}_proj", self._heads * dim, width) for n in "qkv")
@@ -87,7 +86,7 @@ class _Block:
         ]
         # The model does not scale its scores, so the queries undo what the kernels do.
         gains = _paired(q_gain, dim) * dim**0.5, _paired(k_gain, dim), torch.ones_like(k_gain)
-        self._head_norms = list(map(self._norm, gains))
+        self._head_norms = list(map(self._head_norm, gains))
         self._out = self._linear("self_attn.o_proj", width, self._heads * dim)
         self._gated = self._gated_linear(inner, width)
         self._down = self._linear("mlp.down_proj", width, inner)
@@ -106,8 +105,7 @@ class _Block:
         pace()
         return after_mlp(self._down(hidden)).add_(x)
 
-    def _norm(self, gain: Tensor) -> Function:
-        """An RMS norm of each run of `len(gain)` values."""
+    def _head_norm(self, gain: Tensor) -> Function:
         kernels, gain, eps = self._kernels, self._kernels.place(gain), self._config["rms_norm_eps"]
         return lambda x: kernels.rms_norm(x.view(-1, len(gain)), gain, eps).view(x.shape)
 
@@ -140,22 +138,22 @@ class _Block:
 def _paired(rows: Tensor, head_dim: int) -> Tensor:
     """Reorder each head's rows so that the rotary pairs are (i, i + head_dim / 2), as in kernels.
 
-    The model pairs within each half of a head: one half turns by column, and the other by row.
-    Scores do not change when queries and keys are reordered alike.
+    The model pairs within each half of a head: the first turns by column, and the second by row.
+    `axial_rotation` has the rows first. Scores do not change if queries and keys are ordered alike.
     """
     quarters: Tensor = rows.unflatten(0, (-1, 2, 2, head_dim // 4))
-    return quarters.transpose(1, 2).flatten(0, 3)
+    return quarters.flip(1).transpose(1, 2).flatten(0, 3)
 
 
 def patches_of(
     parts: Sequence[PartPixels], side: int, normalise: Normaliser
-) -> tuple[Tensor, list[tuple[int, int]]]:
+) -> tuple[Tensor, list[Shape]]:
     """A row for each square of pixels, and each part's rows and columns of squares."""
-    grids = [(part.pixels.shape[1] // side, part.pixels.shape[2] // side) for part in parts]
+    grids = [shape_of(part.pixels, side) for part in parts]
     return torch.cat([squares(normalise(part.pixels), side) for part in parts]), grids
 
 
-def places_in(grids: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
+def places_in(grids: Sequence[Shape], device: torch.device) -> Tensor:
     """The column and the row of each square, [square, 2]."""
     each = [torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids]
     return torch.cat(each).flip(1).to(device)
