@@ -93,6 +93,8 @@ class Planner:
             ids, items = await asyncio.to_thread(self._prompt_tokenizer.encode, written, items)
         else:
             ids, items = self._prompt_tokenizer.encode(written, items)
+        if ids:  # a tokenizer may have more tokens than the model has embeddings
+            self.defaults.check_tokens([max(ids)], param)
         places = [
             i for i, token in enumerate(ids) if token in self._prompt_tokenizer.placeholder_ids
         ]
