@@ -30,6 +30,8 @@ def _reference(model, path, options, tokens):
     from transformers.video_utils import load_video
 
     processor = load_processor(model, with_video=True)
+    if path.endswith(".png"):  # for a family whose image processor needs torchvision too
+        return dict(processor.image_processor(path, return_tensors="pt", **options))
     smolvlm = "SmolVLM" in type(processor).__name__
     template = processor.chat_template
     if smolvlm:  # the checkpoints' own know nothing of video
