@@ -131,6 +131,8 @@ def test_the_layers_in_one_call_equal_them_one_by_one(native, head_norm):
 def test_a_native_row_is_the_same_to_the_bit_alone_and_in_a_batch(native):
     linear, x = native.linear(random(70, 96)), random(23, 96)
     assert torch.equal(linear(x), torch.cat([linear(row[None]) for row in x]))
+    for rows in range(2, len(x)):  # each count of rows in a pass has code of its own
+        assert torch.equal(linear(x[:rows]), linear(x)[:rows])
 
 
 def test_the_gate_saturates_without_overflow(native):

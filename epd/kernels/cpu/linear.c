@@ -1,7 +1,13 @@
 // y = x W' on packed weights, with the norm that comes before it and the activation after.
 #include "linear.h"
 
-#define ROWS 6  // with PANELS, as many sums as stay in registers
+// Rows that one pass over a tile takes. Widening float16 takes Intel's AVX-512 as long as two
+// multiply-adds, so there each widened vector serves twice as many rows.
+#if LANES == 16 && defined(STORE_FLOAT16) && !defined(WEIGHTS_INT8)
+#define ROWS 12
+#else
+#define ROWS 6
+#endif
 #define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
 #define FEWEST_ROWS 24  // in a block, or the weights would be read too often
 #define WANTED_BYTES (256 << 10)  // of the next matrix, for a thread that would otherwise idle
@@ -81,7 +87,7 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
 
 INLINE void multiply_rows(const weight *w, const Block *b, i64 row, const int rows, vec *out,
                           const weight *ahead) {
-  const int panels = LANES == 16 || rows <= 2 ? PANELS : 2;  // narrower CPUs have 16 registers
+  const int panels = rows <= 2 || (LANES == 16 && rows <= 6) ? PANELS : 2;  // to fit the registers
   for (int c = 0; c < PANELS; c += panels)
     multiply(w + c * b->depth * LANES, b->x + row * b->stride, b->depth, b->stride, rows, panels,
              out + c, ahead + c * b->depth * LANES / 2, b->rows <= ROWS);
@@ -133,11 +139,11 @@ void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *nex
     vec y[ROWS * PANELS];
     for (int r = 0; r < rows; r++) expect(p, b->first + row + r, tile);
     switch (rows) {
-      case 1: multiply_rows(w, b, row, 1, y, ahead); break;
-      case 2: multiply_rows(w, b, row, 2, y, ahead); break;
-      case 3: multiply_rows(w, b, row, 3, y, ahead); break;
-      case 4: multiply_rows(w, b, row, 4, y, ahead); break;
-      case 5: multiply_rows(w, b, row, 5, y, ahead); break;
+#define CASE(n) case n: multiply_rows(w, b, row, n, y, ahead); break;
+      CASE(1) CASE(2) CASE(3) CASE(4) CASE(5)
+#if ROWS == 12
+      CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11)
+#endif
       default: multiply_rows(w, b, row, ROWS, y, ahead);
     }
     for (int r = 0; r < rows; r++, row++)
