@@ -59,6 +59,10 @@ class Request:
         """The most tokens of which one of its sequences may need the KV."""
         return len(self.job.prompt.token_ids) + self.job.sampling.max_tokens - 1
 
+    def largest_chunk(self, budget: int) -> int:
+        """The most of its tokens in one step. A bidirectional image may exceed the budget."""
+        return max([budget, *(image.length for image in self.bidirectional)])
+
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
         """[token, 3]. Beyond the prompt's own ids, all axes are the index plus the delta."""
         positions = np.arange(start, end)[:, None].repeat(3, axis=1) + self.position_delta
@@ -87,7 +91,7 @@ class Sequence:
     choices: tuple[int, ...]  # several until the first token, where the choices part
     tokens: list[int]  # the prompt's, then the output
     keys: PrefixKeys
-    pinned: bool = False  # it cannot be resumed, so it takes all its blocks and is not preempted
+    pinned: bool = False  # it cannot be resumed, so its blocks are reserved and it is not preempted
     tables: dict[str, BlockTable] = field(default_factory=dict)  # by cache group, once admitted
     computed: int = 0  # leading tokens whose state is in the cache, or is being computed
     cached: int = 0  # of those, the tokens that came from the prefix cache

@@ -59,7 +59,7 @@ class Scheduler:
 
     def check_fits(self, request: Request) -> None:
         """Any request that is accepted must be able to finish with the pools to itself."""
-        chunk = max([self.max_step_tokens, *(image.length for image in request.bidirectional)])
+        chunk = request.largest_chunk(self.max_step_tokens)
         if request.longest > (capacity := self.cache.capacity(chunk)):
             raise RequestError(
                 f"The request may need {request.longest:,} tokens of KV, and the pool holds "
@@ -77,7 +77,8 @@ class Scheduler:
         for sequence in self._waiting:
             if taken and taken + len(sequence.choices) > self._max_sequences:
                 break
-            if not self.cache.admit(sequence, self.max_step_tokens, others=taken):
+            pinned = [other for other in self._admitted if other.pinned] if sequence.pinned else []
+            if not self.cache.admit(sequence, self.max_step_tokens, taken, pinned):
                 break
             taken += len(sequence.choices)
             insort(self._admitted, sequence, key=_priority)
@@ -92,6 +93,7 @@ class Scheduler:
         for choice in others:
             child = Sequence(parent.request, (choice,), list(parent.tokens), parent.keys.fork())
             child.computed, child.cached = parent.computed, parent.cached
+            child.pinned = parent.pinned
             self.cache.fork(parent, child)
             insort(self._admitted, child, key=_priority)
             sequences.append(child)

@@ -27,11 +27,12 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, sequences, budget, proposer)
         self.memory, self.chunks, self.open, self.arrivals = {}, [], set(), 0
 
-    def add(self, tokens, output, choices=1, image=None, bidirectional=False):
+    def add(self, tokens, output, choices=1, image=None, bidirectional=False, pinned=False):
         self.arrivals += 1
         items = (MediaItem("hash", (1, 0, 0), (image.length,), (image,)),) if image else ()
         sampling, priority = Sampling(max_tokens=output), (0, self.arrivals)
-        request = Request("", Job(Prompt(tuple(tokens), items), sampling, priority, (0,) * choices))
+        job = Job(Prompt(tuple(tokens), items), sampling, priority, (0,) * choices, pinned=pinned)
+        request = Request("", job)
         request.bidirectional = (image,) if image and bidirectional else ()
         self.scheduler.check_fits(request)
         self.scheduler.add(sequence := request.sequences[0])
@@ -101,6 +102,7 @@ class Simulation:
                 self.open.remove(each)
 
     def _resume(self, sequence):
+        assert not sequence.request.job.pinned
         self.scheduler.remove(sequence)
         self.open.remove(sequence)
         self.add(sequence.tokens, sequence.request.job.sampling.max_tokens - sequence.generated)
@@ -133,6 +135,30 @@ def test_every_sequence_finishes_and_reads_only_its_own_history(
         for token, prompt, output, choices in requests:
             simulation.add([token] * prompt, output, choices)
         simulation.run(lambda: chance.random() < 0.005 * (seed % 3))
+
+
+@settings(max_examples=100)
+@given(
+    specs=st.sampled_from([[FULL], [WINDOW], [WINDOW, FULL], [STATE, FULL]]),
+    requests=st.lists(
+        st.tuples(
+            st.integers(0, 1),
+            st.integers(1, 70),
+            st.integers(1, 40),
+            st.integers(1, 3),
+            st.booleans(),
+        ),
+        min_size=3,
+        max_size=8,
+    ),
+    budget=st.integers(1, 20),
+)
+def test_a_pinned_request_that_fits_alone_never_loses_a_choice(specs, requests, budget):
+    """Its window grows after admission, and its choices take their blocks when they fork."""
+    simulation = Simulation(specs, {FULL: 16, WINDOW: 12, STATE: 4}, budget, sequences=24)
+    for token, prompt, output, choices, pinned in requests:
+        simulation.add([token] * prompt, output, choices, pinned=pinned)
+    simulation.run()
 
 
 def test_a_window_holds_and_exports_the_same_blocks_at_ten_times_the_context():

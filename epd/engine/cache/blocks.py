@@ -69,6 +69,9 @@ class BlockPool:
     def unheld(self, blocks: Iterable[int]) -> int:
         return sum(not self._holders[block] for block in blocks)
 
+    def unshared(self, blocks: Iterable[int]) -> int:
+        return sum(self._holders[block] == 1 for block in blocks)
+
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
         del self._by_key[self._key_of.pop(block)]

@@ -4,7 +4,7 @@ What differs between paged KV, windowed KV and recurrent state is in `groups.py`
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,11 +76,14 @@ class CacheManager:
 
         return min(longest(self._layouts[name], pool.size) for name, pool in self.pools.items())
 
-    def admit(self, sequence: Sequence, chunk: int, others: int) -> bool:
+    def admit(
+        self, sequence: Sequence, chunk: int, others: int, pinned: Collection[Sequence] = ()
+    ) -> bool:
         """Give a new sequence its cached prefix and its first blocks, or else nothing.
 
         `others` counts the running sequences. A block stays free for each of them, or the new
-        sequence would be preempted at once.
+        sequence would be preempted at once. It also waits until it and all of `pinned` can finish
+        together, since none of those can make room for another.
         """
         blocks, hits = self._find_prefix(sequence)
         tables = {name: BlockTable() for name in self._layouts}
@@ -94,7 +97,11 @@ class CacheManager:
                 table.blocks = [0] * table.first
             fresh[name] = self._first_blocks(sequence, layout, table, blocks * BLOCK_SIZE, chunk)
             headroom = 0 if layout.is_overwritten else others
-            if fresh[name] + pool.unheld(table.held) + headroom > pool.available:
+            needed = fresh[name] + headroom
+            if pinned:
+                owed = sum(self._owed(s, name, s.tables[name], chunk) for s in pinned)
+                needed = max(needed, owed + self._owed(sequence, name, table, chunk))
+            if needed + pool.unheld(table.held) > pool.available:
                 return False
         for name, table in tables.items():
             self.pools[name].hold(table.held)
@@ -262,6 +269,16 @@ class CacheManager:
             ready = len(sequence.tokens) if request.remote_prefill else cached
             tokens = min(tokens, ready + chunk)
         return layout.entry_written(tokens - 1) + 1 - len(table.blocks)
+
+    def _owed(self, sequence: Sequence, name: str, table: BlockTable, chunk: int) -> int:
+        """The most blocks that a sequence and its unforked choices may yet take from a pool."""
+        layout, request, choices = self._layouts[name], sequence.request, len(sequence.choices)
+        peak = layout.peak(request.longest, request.largest_chunk(chunk))
+        if layout.keeps_every_token:
+            shared = len(sequence.tokens) // BLOCK_SIZE
+            return peak - len(table.blocks) + (choices - 1) * (peak - shared)
+        # A shared block does not return to the pool when this sequence moves on from it.
+        return choices * peak - (self.pools[name].unshared(table.held) if sequence.tables else 0)
 
     def _is_snapshot_border(self, sequence: Sequence, border: int) -> bool:
         is_in_prompt = 0 < border < len(sequence.request.job.prompt.token_ids)
