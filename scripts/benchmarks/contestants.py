@@ -113,6 +113,9 @@ class Transformers(transformers.generation.BaseStreamer):
         transformers.logging.disable_progress_bar()
         self._oracle = Oracle(model, getattr(torch, dtype))
 
+    def cast(self, dtype):
+        self._oracle.model.to(getattr(torch, dtype))
+
     @asynccontextmanager
     async def turn(self):
         yield self

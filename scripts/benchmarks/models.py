@@ -21,9 +21,9 @@ from epd.protocol.prompt import BLOCK_SIZE
 from scripts.benchmarks import seeded
 from scripts.benchmarks.contestants import Transformers, epd
 from scripts.benchmarks.kernels import CONTEXT, CPU, PROMPT, Limits, seconds
-from scripts.benchmarks.serving import compare, fastest, one_stream
+from scripts.benchmarks.serving import compare, one_stream
 
-STREAM_TOKENS = 32
+_RATE = "one stream, tokens/s"
 
 
 def work_of(name):
@@ -74,21 +74,26 @@ def shares(name, precision, rounds):
 def served(name, precision, rounds):
     """A server with one prefill worker and one decode worker, over HTTP."""
     folder = str(seeded.checkpoint(name))
+    peer, dtype = _fastest_transformers(folder)
     with epd(precision, model=folder) as server:
         peak, kept = max(server.memory().values(), key=lambda pair: pair[0] / pair[1])
-        sizes = f"{peak >> 20} MiB, then {kept >> 20} MiB"
-        yield "a worker's peak memory, to what it keeps", "≤ 1.25x", f"{peak / kept:.2f}x", sizes
-        ours, theirs, dtype = asyncio.run(_race(server, folder, rounds))
+        both, measure = {"epd": server, "transformers": peer}, partial(one_stream, tokens=32)
+        ours, theirs = asyncio.run(compare(both, [measure], rounds))[_RATE].values()
     rates = f"{ours:.1f} tokens/s, and {theirs:.1f} in {dtype}"
     yield "one stream, to transformers", "≥ 3x", f"{ours / theirs:.2f}x", rates
+    sizes = f"{peak >> 20} MiB, then {kept >> 20} MiB"
+    yield "a worker's peak memory, to what it keeps", "≤ 1.25x", f"{peak / kept:.2f}x", sizes
 
 
-async def _race(server, folder, rounds):
-    peers = {Transformers(dtype, folder): dtype for dtype in ("float32", "bfloat16", "float16")}
-    await fastest(peers, lambda peer, _: one_stream(peer, 2))  # to page their weights in
-    both = {"epd": server, "transformers": await fastest(peers, one_stream)}
-    figures = await compare(both, [partial(one_stream, tokens=STREAM_TOKENS)], rounds)
-    return *figures["one stream, tokens/s"].values(), peers[both["transformers"]]
+def _fastest_transformers(folder):
+    """One model is cast from dtype to dtype, since three would crowd the server out of memory."""
+    peer, rates = Transformers("bfloat16", folder), {}
+    for dtype in ("bfloat16", "float16", "float32"):
+        peer.cast(dtype)
+        rates[dtype] = asyncio.run(one_stream(peer, 8))[_RATE]
+    print("  transformers, tokens/s:", *(f"{d} {r:.3g}" for d, r in rates.items()), flush=True)
+    peer.cast(dtype := max(rates, key=rates.get))
+    return peer, dtype
 
 
 def main():
