@@ -8,11 +8,11 @@ from epd.kernels.quantized import Quantized, Weight
 from epd.kernels.reference import ACTIVATIONS, Activation, Kernels, Lookup, with_residual
 
 _POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
-_TYPICAL_ROWS = 256  # oneDNN picks a weight layout for a row count; any count then works with it
+_TYPICAL_ROWS = 256  # oneDNN tunes a weight's layout for this many rows; other counts work too
 
 
 def cpu_has_bfloat16() -> bool:
-    """Whether the CPU multiplies bfloat16 itself. Emulated, it is several times slower."""
+    """Whether the CPU has bfloat16 instructions. Emulating them is several times slower."""
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
@@ -26,7 +26,7 @@ def cpu_has_fbgemm() -> bool:
 
 class _Packed(Kernels):
     def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
-        """No row can be read back from these libraries' packed weights, so there are two copies."""
+        """These libraries cannot read a row back from packed weights, so there are two copies."""
         return self.lookup(table), self.linear(table)
 
 

@@ -1,4 +1,4 @@
-"""What the gateway adds to a first token, and how many tokens one core of it relays."""
+"""What the gateway adds to TTFT, and how many tokens one core of it relays."""
 
 import argparse
 import asyncio
@@ -74,7 +74,7 @@ def main():
     transformers.logging.disable_progress_bar()
     with serve() as server:
         added = [added_to_first_token(server, f"r{n}") for n in range(10 + 20 * rounds)][10:]
-    print(f"Added to a first token: {statistics.median(added):.1f} ms (target: at most 10)")
+    print(f"Added to TTFT: {statistics.median(added):.1f} ms (target: at most 10)")
     # A model so small that the gateway is what limits the rate.
     with (
         tempfile.TemporaryDirectory() as folder,

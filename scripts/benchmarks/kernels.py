@@ -43,7 +43,7 @@ def seconds(call):
 
 
 class Limits:
-    """Each gives a rate. They are measured beside every run, since a shared machine's vary."""
+    """The machine's peak rates. They vary on a shared machine, so measure them beside every run."""
 
     def __init__(self, dtype, int8):
         source = str(Path(__file__).with_name("limits.c"))
@@ -64,7 +64,7 @@ class Limits:
 
 
 def workloads(family, limits, dtype, int8):
-    """Each with its name, its operations or bytes, the limit on those, and how often to repeat."""
+    """For each workload: a name, a call, its operations or bytes, their limit, and the repeats."""
     c = family.decoder
     decoder = Decoder(c, family.weights(), decoder_kernels(CPU, dtype, int8), Ranks())
     runner = Runner(decoder, 16 * 9)
@@ -96,7 +96,7 @@ def workloads(family, limits, dtype, int8):
 
 
 def scheduler_step(requests):
-    """Seconds to schedule and finish one token for each of so many."""
+    """Seconds to schedule and finish one token for each of so many `requests`."""
     cache = CacheManager(group_caches([PagedKv(1, 1)]), {"kv": requests * 32})
     scheduler = Scheduler(cache, requests, requests * CONTEXT)
     for n in range(requests):

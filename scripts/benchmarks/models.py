@@ -90,7 +90,7 @@ def _fastest_transformers(folder):
     peer, rates = Transformers("bfloat16", folder), {}
     for dtype in ("bfloat16", "float16", "float32"):
         peer.cast(dtype)
-        rates[dtype] = asyncio.run(one_stream(peer, 8))[_RATE]
+        rates[dtype] = asyncio.run(one_stream(peer, 8, prompt_words=8))[_RATE]
     print("  transformers, tokens/s:", *(f"{d} {r:.3g}" for d, r in rates.items()), flush=True)
     peer.cast(dtype := max(rates, key=rates.get))
     return peer, dtype

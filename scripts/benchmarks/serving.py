@@ -35,11 +35,11 @@ def whole(*results):
     return results[0]
 
 
-async def one_stream(contestant, tokens=128):
-    result = whole(await contestant.send(*fresh("text", tokens)))
+async def one_stream(contestant, tokens=128, **options):
+    result = whole(await contestant.send(*fresh("text", tokens, **options)))
     return {
         "one stream, tokens/s": (tokens - 1) / (result.end - result.token_times[0]),
-        "text, first token, s": result.first_token,
+        "text, TTFT, s": result.first_token,
         "text, end to end, s": result.end - result.start,
     }
 
@@ -53,11 +53,11 @@ async def photograph(contestant, **options):
     first, second = fresh("repeated", 16, 2, **options)
     result = whole(await contestant.send(first))
     figures = {
-        "photograph, first token, s": result.first_token,
+        "photograph, TTFT, s": result.first_token,
         "photograph, end to end, s": result.end - result.start,
     }
     again = whole(await contestant.send(second))
-    return figures | {"second question, first token, s": again.first_token}
+    return figures | {"second question, TTFT, s": again.first_token}
 
 
 async def meanwhile(contestant):
@@ -75,8 +75,8 @@ async def meanwhile(contestant):
     photo = asyncio.create_task(later(*fresh("photo", 1)))
     await text()
     return {
-        "meanwhile, longest gap, s": max(gaps),
-        "meanwhile, photograph's first token, s": whole(photo.result()).first_token,
+        "meanwhile, longest ITL, s": max(gaps),
+        "meanwhile, photograph's TTFT, s": whole(photo.result()).first_token,
     }
 
 
@@ -144,9 +144,9 @@ async def goodput(stack, precision, rounds):
     unloaded = await compare(both := await with_llama(stack, precision), [one_stream], 3 * rounds)
     unloaded |= await compare(both, [photograph], rounds)
     theirs = {figure: by_name["llama.cpp"] for figure, by_name in unloaded.items()}
-    gap, photo = 10 / theirs["one stream, tokens/s"], theirs["photograph, first token, s"]
+    gap, photo = 10 / theirs["one stream, tokens/s"], theirs["photograph, TTFT, s"]
     limits = {
-        "text": Limits(first_token=3 * theirs["text, first token, s"], gap=gap),
+        "text": Limits(first_token=3 * theirs["text, TTFT, s"], gap=gap),
         "photo": Limits(first_token=3 * photo, gap=gap),
     }
     print(*(f"  Limits for {kind}: {each}." for kind, each in limits.items()), sep="\n")

@@ -1,4 +1,4 @@
-"""Memory in huge pages. A step reads all weights and KV, and would miss on every small page."""
+"""Memory in huge pages. A step reads all weights and KV, and would miss the TLB on small pages."""
 
 import math
 import mmap
@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_CHUNK_BYTES = 256 << 20  # what is never written costs nothing
+_CHUNK_BYTES = 256 << 20  # pages that are never written take no memory
 _ALIGNMENT = 64
 
 

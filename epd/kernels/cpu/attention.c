@@ -1,19 +1,19 @@
 // Attention that reads the paged KV pool in place.
 #include "kernels.h"
 
-#define BLOCK 16     // tokens a block
+#define BLOCK 16     // tokens in a block of the pool
 #define STRETCH 256  // tokens scored at a time; a running softmax joins the stretches
 #define GROUP 4      // query heads that share one pass over their keys and values
-#define RUN 32       // a prompt's rows that attend together
+#define RUN 32       // rows of a prompt that share one pass over the keys and values
 
-// The fields are those of AttentionOptions in ops.py. A `window` of 0 is none.
+// The fields are those of AttentionOptions in ops.py. A `window` of 0 means no window.
 typedef struct {
   const float *gains;
   i64 normed_heads, head_dim, rotary_half, window, bidirectional, stores;
   float eps, scale;
 } AttentionOp;
 
-// One layer's KV: [block, kv_head, 2, BLOCK, head_dim], the first two strided.
+// One layer's KV: [block, kv_head, 2, BLOCK, head_dim]. The first two dimensions are strided.
 typedef struct {
   stored *kv;
   i64 block_stride, head_stride, heads, kv_heads, head_dim;
@@ -46,8 +46,8 @@ static void store(const Pool *l, const float *qkv, const i64 *table, i64 token) 
   }
 }
 
-// scores[g][t] = q[g] . key[start + t], for LANES tokens at a time. What lies past `count` in the
-// last block is another request's, and is masked whatever it holds. So is what lies before `first`.
+// scores[g][t] = q[g] . key[start + t], for LANES tokens at a time. Slots past `count` may hold
+// another request's keys, and tokens before `first` are outside the window. Both are masked.
 INLINE void score(const Pool *l, const float *q, const int group, const i64 *table, i64 kv_head,
                   i64 first, i64 start, i64 count, const i64 dim, float scores[GROUP][STRETCH]) {
   const float scale = l->scale;
@@ -121,7 +121,7 @@ INLINE void attend_sized(const Pool *l, const float *q, float *out, const int gr
 
 INLINE void attend(const Pool *l, const float *q, float *out, const int group, const i64 *table,
                    i64 kv_head, i64 first, i64 context) {
-  if (l->head_dim == 64)  // so short that loop overhead would show
+  if (l->head_dim == 64)  // with so short a head, a constant size saves much of the loop overhead
     attend_sized(l, q, out, group, table, kv_head, first, context, 64);
   else
     attend_sized(l, q, out, group, table, kv_head, first, context, l->head_dim);
@@ -155,7 +155,7 @@ static void fetch_from_pages(const void *source, i64 index, float *key, float *v
   }
 }
 
-// Rows are cut into runs at the start of each sequence's slice and at multiples of `most`.
+// Rows are split into runs at the start of each sequence's slice and at multiples of `most`.
 // Returns the length of the run that row `r` leads, or 0 if it leads none.
 INLINE i64 run_from(const i64 *owners, i64 rows, i64 r, i64 most) {
   if (r % most && owners[r - 1] == owners[r]) return 0;

@@ -94,7 +94,8 @@ INLINE void advance_tile(const DeltaRuleOp *a, const Run *run, float *matrix, co
       const vec k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
       UNROLL for (int c = 0; c < wide; c++) {
         const vec old = ((const vec *)(from + i * from_stride))[c];
-        const vec cell = ((vec *)(to + i * to_stride))[c] = add_product(old * decay, k, correction[c]);
+        const vec cell = add_product(old * decay, k, correction[c]);
+        ((vec *)(to + i * to_stride))[c] = cell;
         answer[c] = add_product(answer[c], q, cell);
         recalled[c] = add_product(recalled[c], next, cell);
       }

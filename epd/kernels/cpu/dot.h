@@ -1,13 +1,13 @@
 // The innermost step of a product, for each type of weight and each instruction set.
 //
-// `convert` makes a row of inputs, and returns what a sum over them must be multiplied by.
+// `convert` turns a row of floats into inputs, and returns the scale of a sum over those inputs.
 // `accumulate` adds DEPTH inputs, times their weights for LANES outputs, to those outputs' sums.
 #pragma once
 #include "vector.h"
 
 #if defined(WEIGHTS_INT8)
-// Inputs get 16 bits. Eight would be no faster on AVX2, and a row's few outliers would leave the
-// rest of it almost none.
+// Inputs get 16 bits. Eight bits would be no faster on AVX2, and a row's few outliers would leave
+// almost no precision for its other values.
 #define DEPTH 2
 typedef int8_t weight;
 typedef int16_t input;

@@ -1,16 +1,16 @@
 // Attention for many queries at once, as two matrix products around a running softmax.
 //
-// Queries lie across the lanes. So the softmax needs no sum across a vector, keys and values are
-// read as they are, one number at a time, and any head size will do.
+// Each lane of a vector holds another query. So the softmax needs no sum across a vector. Keys and
+// values are read one number at a time, so they need no packing, and any head size will do.
 #include "kernels.h"
 
 #define WIDE (LANES == 16 ? 4 : 2)  // vectors of queries
 #define GROUP (WIDE * LANES)
-#define TALL 6  // with WIDE, as many sums as stay in registers
+#define TALL 6  // TALL * WIDE vectors of sums stay in registers
 #define STRETCH 48  // keys at a time; with their values they stay in the first-level cache
 
-// Where the CPU multiplies pairs of bfloat16, the products' operands are folded into those: a lane
-// then holds two neighbouring terms of a sum.
+// Where the CPU multiplies pairs of bfloat16, both operands of a product are folded into such
+// pairs. A lane then holds two neighbouring terms of a sum.
 #if defined(MULTIPLIES_BFLOAT16)
 #define TERMS 2
 INLINE vec add_terms(vec sum, float a, vec b) {
@@ -34,7 +34,7 @@ INLINE void fold_rows(vec *rows, i64 count, i64 width) {
           pair(rows[n * width + c], n + 1 < count ? rows[(n + 1) * width + c] : splat(0));
 }
 
-// The same for the numbers within a row, which has room for whole pairs of vectors.
+// Fold neighbouring numbers within one row. The row is padded to whole pairs of vectors.
 INLINE void fold_within(float *row, i64 count) {
   if (TERMS == 1) return;
   row[count] = 0;
@@ -65,7 +65,7 @@ INLINE void outer(vec (*out)[WIDE], const vec *fade, const float *a, i64 n_strid
     UNROLL for (int c = 0; c < WIDE; c++) out[n][c] = sums[n][c];
 }
 
-// Turn scores into weights, and say by how much the earlier ones must shrink.
+// Turn scores into weights. `fade` gets the factor by which the earlier stretches must shrink.
 INLINE void weigh(Softmax *s, vec (*scores)[WIDE], i64 start, i64 count, vec fade[WIDE]) {
   vec top[WIDE];
   if (start + count - 1 > s->last[0][0])
@@ -102,7 +102,7 @@ void attend_many(const Queries *q) {
   for (i64 i = 0; i < groups * GROUP; i++) {  // the last query also fills what is left of a group
     const i64 g = i / GROUP, c = i % GROUP / LANES, lane = i % LANES, own = MIN(i, q->count - 1);
     for (i64 d = 0; d < dim; d++) ((float *)in[g][d])[i % GROUP] = q->in[own][d] * q->scale;
-    // Finite, since a window may hide a query's whole first stretch, and inf - inf is no number.
+    // The peak starts finite: a window may hide a query's first stretch, and inf - inf is NaN.
     softmax[g].peak[c][lane] = -1e30f, softmax[g].mass[c][lane] = 0;
     softmax[g].first[c][lane] = q->first[own], softmax[g].last[c][lane] = q->last[own];
   }

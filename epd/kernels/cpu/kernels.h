@@ -44,7 +44,7 @@ typedef struct {
   float scale;
   const float *in[MOST_QUERIES];
   float *out[MOST_QUERIES];
-  int32_t first[MOST_QUERIES], last[MOST_QUERIES];  // the keys that each may see; both lists rise
+  int32_t first[MOST_QUERIES], last[MOST_QUERIES];  // each query's visible keys; neither list falls
   void (*fetch)(const void *source, i64 index, float *key, float *value);
   const void *source;
 } Queries;

@@ -45,7 +45,7 @@ _ONLY_LAYER = CacheLayer("", 0)
 
 
 class NativeKernels(Kernels):
-    """Activations are float32. A head size that the C code does not cover takes the reference."""
+    """Activations are float32. Sizes that the C code does not cover take the reference."""
 
     def __init__(self, dtype: torch.dtype, arch: str = "native", int8: bool = False) -> None:
         super().__init__(torch.device("cpu"), dtype)

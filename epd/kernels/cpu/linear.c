@@ -8,9 +8,9 @@
 #else
 #define ROWS 6
 #endif
-#define BLOCK_BYTES (320 << 10)  // as much of x as stays in the second-level cache
-#define FEWEST_ROWS 24  // in a block, or the weights would be read too often
-#define WANTED_BYTES (256 << 10)  // of the next matrix, for a thread that would otherwise idle
+#define BLOCK_BYTES (320 << 10)  // a block of x of this size stays in the second-level cache
+#define FEWEST_ROWS 24  // in a block; with fewer, the weights would be read too often
+#define WANTED_BYTES (256 << 10)  // how much of the next matrix a waiting thread prefetches
 // How far ahead a product of one or two rows fetches its weights, and into which cache. These
 // were the best on a Zen 4 and on a Zen 3.
 #define LEAD_BYTES (LANES == 16 ? 1536 : 384)
@@ -55,7 +55,8 @@ void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch) 
 }
 
 // `rows` and `panels` are constants at every call, so that the sums live in registers.
-// Meanwhile a quarter of a tile is fetched from `ahead` for each two panels, or two in a `lone` pass.
+// `ahead` points into the next tile. For each two panels that it multiplies, a pass prefetches a
+// quarter of that tile, or two quarters if it is the `lone` pass over this tile.
 INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, const int rows,
                      const int panels, vec *out, const weight *ahead, int lone) {
   sums s[ROWS][PANELS];
@@ -68,7 +69,7 @@ INLINE void multiply(const weight *w, const input *x, i64 depth, i64 stride, con
       if (lone)
         UNROLL for (int i = 0; i < STEP * LANES * panels / 2; i += 64 / sizeof(weight))
           __builtin_prefetch(ahead + (depth * PANELS + k * panels) * LANES / 2 + i, 0, 2);
-    } else {  // a panel is too short for the hardware to get up to speed, so lead on to the next
+    } else {  // a panel is too short for the hardware's prefetcher, so run on into the next tile
       const i64 at = k * LANES + LEAD_BYTES / sizeof(weight);
       const weight *lead = at < depth * LANES ? w + at : ahead + at - depth * LANES;
       UNROLL for (int c = 0; c < panels; c++)
@@ -119,7 +120,7 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
 }
 
 // The rows of y lie too far apart for the hardware to fetch them by itself.
-INLINE void expect(const Product *p, i64 row, i64 tile) {
+INLINE void prefetch_outputs(const Product *p, i64 row, i64 tile) {
   const i64 columns = tile_outputs(p->matrix);
   const i64 at = row * p->matrix->outputs + tile * columns;
   for (i64 i = 0; i < columns; i += 16) {
@@ -128,8 +129,8 @@ INLINE void expect(const Product *p, i64 row, i64 tile) {
   }
 }
 
-// Only the first pass over a tile would touch memory, and leave it idle during the others. So the
-// first two passes each fetch half of the next tile instead, and a lone one both.
+// A tile is in the cache after the first pass over it, so the memory bus would idle during the
+// later passes. Instead the first two passes each prefetch half of the next tile.
 void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next) {
   const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
   const weight *w = tile_at(p->matrix, tile);
@@ -137,7 +138,7 @@ void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *nex
     const int rows = (b->rows - row) / (passes - pass);
     const weight *ahead = pass < 2 ? next + pass * size / 2 : w;
     vec y[ROWS * PANELS];
-    for (int r = 0; r < rows; r++) expect(p, b->first + row + r, tile);
+    for (int r = 0; r < rows; r++) prefetch_outputs(p, b->first + row + r, tile);
     switch (rows) {
 #define CASE(n) case n: multiply_rows(w, b, row, n, y, ahead); break;
       CASE(1) CASE(2) CASE(3) CASE(4) CASE(5)
@@ -156,7 +157,7 @@ void prefetch_while_waiting(Team *team, const Matrix *m) {
   team->wanted_end = team->wanted + WANTED_BYTES;
 }
 
-// Each thread fills the blocks that it meets for itself, which saves waiting for the others.
+// Each thread fills its own copy of a block, so that it need not wait for another thread to do so.
 static void team_multiply(Team *team, const Product *p, i64 rows, char *scratch) {
   const Matrix *m = p->matrix;
   const i64 tiles = tiles_of(m), most = block_rows(m->inputs);

@@ -49,7 +49,7 @@ def merge_into_calls(c: ctypes.CDLL, program: Sequence[Op], results: Sequence[Va
 
 
 def _lower(c: ctypes.CDLL, op: Op) -> _Lowered | None:
-    """None if C lacks the operation, or lacks it for these sizes."""
+    """None if C has no code for the operation, or none for its sizes."""
     match op:
         case ops.Product(linear=PackedLinear() as linear, norm=norm):
             gain, eps = (address(norm.gain), norm.eps) if norm else (None, 0.0)
@@ -110,7 +110,7 @@ def _experts_arguments(op: ops.Experts, mlps: PackedExperts) -> structs.ExpertsO
 
 class _CProgram:
     def __init__(self, c: ctypes.CDLL, lowered: list[_Lowered], wanted: set[Value]) -> None:
-        """`wanted` has the values that are read after this stretch."""
+        """`wanted` has the values that are still needed after this stretch."""
         stretch = [each.op for each in lowered]
         self.inputs = tuple(inputs_of(stretch))
         self.outputs = tuple(value for op in stretch for value in op.outputs if value in wanted)
@@ -158,7 +158,7 @@ def _assign_buffers(
 ) -> tuple[dict[Value, int], list[int]]:
     """Each value's buffer, and the widths of the buffers that follow the inputs.
 
-    A buffer is used again once its value is spent, so a few serve all layers and stay in cache.
+    A buffer is reused once nothing reads its value, so a few buffers serve all layers.
     """
     buffer_of = {value: number for number, value in enumerate(inputs)}
     widths: list[int] = []

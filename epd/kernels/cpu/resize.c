@@ -18,7 +18,7 @@ INLINE ivec level(ivec sum) {
   return (x | (x > 255)) & 255;
 }
 
-// LANES pixels at once. The inputs of each lie `stride` pixels apart.
+// Resample LANES pixels at once. A pixel's inputs lie `stride` pixels apart.
 INLINE ivec blend(const int32_t *in, i64 stride, const int32_t *weights, int count) {
   ivec red = (ivec){0} + (1 << (BITS - 1)), green = red, blue = red;
   for (int k = 0; k < count; k++) {
@@ -42,7 +42,7 @@ INLINE void transpose(ivec x[LANES]) {
   }
 }
 
-// Change the width. LANES rows are turned on their side, so that each lane works on one row.
+// Change the width. LANES rows are transposed, so that each lane works on one row.
 // Returns 0, or 1 if memory ran out.
 int resize_across(const Filter *f, const int32_t *in, i64 width, i64 rows, int32_t *out,
                   i64 outputs) {

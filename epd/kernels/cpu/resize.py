@@ -20,7 +20,7 @@ def _bicubic(x: _Floats) -> _Floats:
     return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
 
 
-# By pillow's number for each: how far it reaches, and its weight at a distance within that.
+# Keyed by pillow's numbers: a filter's support, and its weight at a distance within that support.
 FILTERS: dict[int, tuple[int, Callable[[_Floats], _Floats]]] = {
     1: (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
     2: (1, lambda x: 1 - x),
@@ -33,18 +33,18 @@ class _Taps(ctypes.Structure):
 
 
 class Filter:
-    """How an axis goes from `inputs` pixels to `outputs`. Shrinking widens it against aliasing."""
+    """Resamples an axis from `inputs` pixels to `outputs`. It widens to shrink without aliasing."""
 
     def __init__(self, inputs: int, outputs: int, resample: int, coarse: bool) -> None:
-        """`coarse` keeps only as many bits as let the largest weight fit 16, as torch does."""
-        transports, weigh = FILTERS[resample]
+        """`coarse` rounds the weights so that the largest fits 16 bits, as torch does."""
+        support, weigh = FILTERS[resample]
         stretch = max(inputs / outputs, 1.0)
         centres = (np.arange(outputs) + 0.5) * (inputs / outputs)
-        first = (centres - transports * stretch + 0.5).astype(np.int32).clip(0)
-        count = (centres + transports * stretch + 0.5).astype(np.int32).clip(max=inputs) - first
+        first = (centres - support * stretch + 0.5).astype(np.int32).clip(0)
+        count = (centres + support * stretch + 0.5).astype(np.int32).clip(max=inputs) - first
         taps = np.arange(count.max())
         distances = np.abs((taps + first[:, None] - centres[:, None] + 0.5) * (1 / stretch))
-        weights = weigh(distances) * ((distances < transports) & (taps < count[:, None]))
+        weights = weigh(distances) * ((distances < support) & (taps < count[:, None]))
         weights /= weights.cumsum(axis=1)[:, -1:]
         bits = _BITS
         while coarse and int(weights.max() * (1 << bits) + 0.5) >= 1 << 15:
@@ -59,11 +59,11 @@ class Filter:
         return int(first[start]), int(first[end - 1] + count[end - 1])
 
 
-cached_filter = lru_cache(maxsize=16)(Filter)  # a clip's frames all use the same few
+cached_filter = lru_cache(maxsize=16)(Filter)  # all frames of a clip use the same filters
 
 
 class Resizer:
-    """Its calls let go of the GIL, so bands can run on several threads."""
+    """The C calls release the GIL, so bands can run on several threads."""
 
     def __init__(self, arch: str = "native") -> None:
         """Raises BuildError without a compiler."""
@@ -81,7 +81,7 @@ class Resizer:
         return out
 
     def down(self, pixels: Pixels, filter: Filter, start: int, end: int) -> Pixels:
-        """Rows `start` to `end` of the result, from just the rows `filter.inputs_of` them."""
+        """Rows `start` to `end` of the result. `pixels` has just the rows `filter.inputs_of`."""
         width, (offset, _) = pixels.shape[1], filter.inputs_of(start, end)
         out = np.empty((end - start, width, 4), np.uint8)
         source = ctypes.addressof(filter.taps), pixels.ctypes.data, width, offset
@@ -89,7 +89,7 @@ class Resizer:
         return out
 
     def pack(self, pixels: Pixels, target: Pixels) -> None:
-        """Into `target`, [row, column, 3]. Both may be rectangles cut from larger ones."""
+        """Copy to `target`, [row, column, 3]. Either may be a rectangle of a larger picture."""
         rows, width, _ = target.shape
         source = pixels.ctypes.data, pixels.strides[0]
         self._c.pack_rgb(*source, target.ctypes.data, target.strides[0], width, rows)

@@ -47,7 +47,7 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
-// sum + a * b. With only 16 registers GCC would shuffle the sums among them, and spill one.
+// sum + a * b. On AVX2, GCC's own code would move the sums between registers, and spill one.
 INLINE vec add_product(vec sum, vec a, vec b) {
 #if LANES == 8 && defined(__FMA__)
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
