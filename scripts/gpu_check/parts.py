@@ -18,7 +18,7 @@ from gpu_check.workload import TINY, Scale, Workload
 
 _SECONDS = 450  # scripts/gpu-check ends everything a little later
 _SERVER_SECONDS = 60  # with less left, a server is not started
-_KERNEL_TESTS = "tests/kernels/cuda/test_against_reference.py"
+_KERNEL_TESTS = ["tests/kernels/cuda", "--ignore", "tests/kernels/cuda/test_compiled.py"]
 _DTYPES = {"bfloat16": "bfloat16", "float32": "float32", "float16": "not (bfloat16 or float32)"}
 _GATEWAY_NEEDS = ("ray", "nixl", "av", "PIL", "pydantic", "blake3", "psutil", "llguidance")
 
@@ -74,7 +74,7 @@ def _workload(options, report):
 def _start_kernel_tests(dtype):
     """They mostly compile, so they run side by side, and while the model is written."""
     options = ["-q", "--tb=short", "--noconftest", "-p", "gpu_check", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *options, "-k", _DTYPES[dtype], _KERNEL_TESTS]
+    command = [sys.executable, "-m", "pytest", *options, "-k", _DTYPES[dtype], *_KERNEL_TESTS]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 

@@ -18,7 +18,8 @@ from epd.engine.sampling.scores import SamplingRow
 from epd.engine.scheduler import Scheduler
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import Download
-from epd.kernels.reference import Kernels
+from epd.kernels.ops import Routing
+from epd.kernels.reference import ExpertWeights, Kernels
 from epd.layers.decoder import Decoder
 from epd.layers.ranks import Ranks
 from epd.protocol.messages import Job, Token
@@ -160,3 +161,24 @@ def test_a_tower_hands_triton_only_tensors_of_its_device(model):
     with launches(lambda *call: calls.append(on_the_device(*call))):
         logits = on_meta.logits(on_meta.plan(ask(noise(1), "?")))
     assert logits.is_meta and calls
+
+
+@interpreted
+def test_a_step_reads_only_the_chosen_experts_and_each_once(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def counting_load(builder, pointers, mask, *rest, **options):
+        read.extend(pointers.data[mask.data].tolist())
+        return load(builder, pointers, mask, *rest, **options)
+
+    read, load = [], InterpreterBuilder.create_masked_load
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counting_load)
+    experts = [ExpertWeights(*torch.ones(2, 16, 32), torch.ones(32, 16))] * 8
+    mlps = TritonKernels(CPU, torch.float32).experts(experts, "silu", Routing(top_k=2))
+    logits = torch.zeros(3, 8).scatter(1, torch.tensor([[1, 6], [6, 4], [4, 1]]), 1)
+    mlps(torch.ones(3, 32), logits)
+
+    for matrices in (mlps._gate_up, mlps._down):
+        owners = (torch.tensor(read) - matrices.data_ptr()) // matrices[0].nbytes
+        reads = [int((owners == expert).sum()) for expert in range(8)]
+        assert reads == [matrices[0].numel() * (expert in (1, 4, 6)) for expert in range(8)]

@@ -1,23 +1,49 @@
-"""Launch the Triton kernels on torch tensors. Products and layer norms stay with torch."""
+"""Launch the Triton kernels on torch tensors. Dense products and layer norms stay with torch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from epd.errors import ConfigError
 from epd.kernels.batch import PagedBatch
-from epd.kernels.cuda import paged, rows, vision
+from epd.kernels.cuda import paged, rotary, rows, vision
+from epd.kernels.cuda.delta_rule import delta_rule
+from epd.kernels.cuda.experts import GroupedExperts
 from epd.kernels.cuda.softmax import LOG2_E
-from epd.kernels.device import upload
-from epd.kernels.ops import AttentionOptions, Linear, Rotation
+from epd.kernels.cuda.tiles import LEAST_SIDE, ROW_VALUES, padded, rows_at_once, tiles_of_runs
+from epd.kernels.ops import (
+    AttentionOptions,
+    DeltaRuleWeights,
+    Linear,
+    Rotation,
+    RoutedMlps,
+    Routing,
+)
 from epd.kernels.quantized import Weight
-from epd.kernels.reference import CAUSAL, Activation, Kernels, with_residual
+from epd.kernels.reference import CAUSAL, Activation, ExpertWeights, Kernels, with_residual
 
-_LEAST_SIDE = 16  # of a product in Triton
-_ROW_VALUES = 2048  # a program of narrow rows takes several, up to this
 _PROGRAMS = 512  # enough to fill a large GPU a few times over
 _LEAST_SPLITS = 4  # so that one long context does not hold up a large batch
+_JOINED_COLUMNS = 128  # a wider tile of all the splits would not fit in registers
+
+
+class _Tile(NamedTuple):
+    """How much attention takes at a time."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int  # tiles of keys that are on their way to shared memory at once
+
+
+# By the bytes of a value and the widest head. Each fits the 99 KiB of shared memory that an A10 or
+# an L4 has.
+_TILES = {
+    2: {128: _Tile(128, 64, 8, 3), 256: _Tile(64, 32, 8, 3), 512: _Tile(32, 16, 8, 3)},
+    4: {128: _Tile(32, 16, 4, 3), 256: _Tile(16, 16, 8, 2), 512: _Tile(16, 16, 8, 1)},
+}
 
 
 class TritonKernels(Kernels):
@@ -27,26 +53,27 @@ class TritonKernels(Kernels):
     def gated_linear(
         self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
-        if activation != "silu":
-            return super().gated_linear(gate, up, bias, activation)
         both, width = self.fused_linear([gate, up], bias), len(gate)
-        columns = min(_padded(width), _ROW_VALUES)
-        each = _ROW_VALUES // columns
+        columns, each = min(padded(width), ROW_VALUES), rows_at_once(width)
 
         def project(x: Tensor) -> Tensor:
             out = x.new_empty(len(x), width)
             grid = -(-len(x) // each), -(-width // columns)
-            rows.gate[grid](both(x), out, len(x), width, each, columns)
+            rows.gate[grid](both(x), out, len(x), activation, width, each, columns)
             return out
 
         return with_residual(project)
 
+    def experts(
+        self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
+    ) -> RoutedMlps:
+        return GroupedExperts(experts, activation, routing, self.device, self.dtype)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, width = x.contiguous(), x.shape[-1]
-        out, count, columns = torch.empty_like(x), x.numel() // width, _padded(width)
-        each = max(_ROW_VALUES // columns, 1)
+        out, count, each = torch.empty_like(x), x.numel() // width, rows_at_once(width)
         rows.rms_norm[(-(-count // each),)](
-            x, weight, out, count, eps, width, each, columns, num_warps=8 if each == 1 else 4
+            x, weight, out, count, eps, width, each, padded(width), num_warps=8 if each == 1 else 4
         )
         return out
 
@@ -55,17 +82,20 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         qkv, dim = qkv.contiguous(), qkv.shape[1] // (3 * heads)
         if rotation:
-            rows.rotate[(len(qkv),)](qkv, *_angles(rotation), heads, dim)
-        body = max(_padded(dim + 1) // 2, _LEAST_SIDE)
-        tail = _padded(dim - body) if dim > body else 0
-        queries, keys = self._tile(dim)
-        if max(lengths) <= 64:  # windows
-            queries = min(queries, 64)
-        tiles = _tiles_of_runs(tuple(lengths), queries, self.device)
+            lanes = rows_at_once(dim)
+            rotary.rotate[(-(-len(qkv) * 2 * heads // lanes),)](
+                qkv, *_angles(rotation), len(qkv), heads, dim, lanes
+            )
+        body = max(padded(dim + 1) // 2, LEAST_SIDE)
+        tail = padded(dim - body) if dim > body else 0
+        tile = self._tile(dim)
+        if max(lengths) <= 64 < tile.queries:  # the windows of Qwen2.5-VL
+            tile = tile._replace(queries=64, warps=4)
+        tiles = tiles_of_runs(tuple(lengths), tile.queries, self.device)
         out = qkv.new_empty(len(qkv), heads * dim)
         vision.attend_runs[len(tiles), heads](
-            qkv, out, tiles, LOG2_E * dim**-0.5, heads, dim, body, tail, queries, keys,
-            num_warps=8 if queries > 64 else 4,
+            qkv, out, tiles, LOG2_E * dim**-0.5, heads, dim, body, tail, tile.queries, tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
@@ -77,60 +107,74 @@ class TritonKernels(Kernels):
         batch: PagedBatch,
         options: AttentionOptions = CAUSAL,
     ) -> Tensor:
-        # With no eps, the kernel reads no gain.
-        gains, eps = (
-            (qkv, None) if options.gains is None else (options.gains.contiguous(), options.eps)
-        )
         qkv, (_, kv_heads, _, _, dim) = qkv.contiguous(), kv.shape
-        heads = qkv.shape[1] // dim - 2 * kv_heads
-        strides = batch.tables.stride(0), *kv.stride()[:2]
-        rows.rotate_and_store[(len(qkv),)](
-            qkv, kv, *_angles(rotation), gains, batch.tables, batch.owners, batch.indices,
-            *strides, eps, heads, kv_heads, dim,
-        )  # fmt: skip
+        row_heads, window = qkv.shape[1] // dim, options.window
+        heads = row_heads - 2 * kv_heads * options.stores
+        _rotate_and_store(qkv, heads, rotation, kv, batch, options)
 
         out = qkv.new_empty(len(qkv), heads * dim)
-        group, (queries, keys) = heads // kv_heads, self._tile(dim)
-        shape = LOG2_E * dim**-0.5, kv_heads, group, dim, _padded(dim)
+        group, tile = heads // kv_heads, self._tile(dim)
+        strides = batch.tables.stride(0), *kv.stride()[:2]
+        scale = LOG2_E * (dim**-0.5 if options.scale is None else options.scale)
+        shape = scale, window, row_heads, kv_heads, group, dim, padded(dim)
         if singles := batch.singles:
-            splits = -(-_PROGRAMS // (singles * kv_heads))
-            splits = min(max(splits, _LEAST_SPLITS), paged.MOST_SPLITS.value)
+            splits, columns = _splits(singles * kv_heads, window), min(padded(dim), _JOINED_COLUMNS)
             partials = qkv.new_empty(singles, heads, splits, dim, dtype=torch.float32)
             masses = partials.new_empty(singles, heads, splits)
             paged.attend_splits[singles, kv_heads, splits](
                 qkv, kv, partials, masses, batch.tables, batch.indices, splits,
-                *strides, *shape, _padded(group), keys,
+                *strides, *shape, padded(group), tile.keys, num_stages=tile.stages,
             )  # fmt: skip
-            paged.join_splits[singles, heads](
-                partials, masses, out, batch.indices, splits, dim, _padded(dim)
+            paged.join_splits[singles, heads, -(-dim // columns)](
+                partials, masses, out, batch.indices, splits, window, dim, columns
             )
         if singles < len(qkv):
-            queries = max(queries, _padded(group))
+            queries = max(tile.queries, padded(group))
             tiles = batch.tiles(queries // group)
+            last_visible = batch.last_visible if options.bidirectional else batch.indices
             paged.attend_chunks[(len(tiles) * kv_heads,)](
-                qkv, kv, out, batch.tables, batch.owners, batch.indices, tiles,
-                *strides, *shape, queries, keys, num_warps=8 if queries > 64 else 4,
+                qkv, kv, out, batch.tables, batch.owners, batch.indices, last_visible, tiles,
+                *strides, *shape, queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
         return out
 
-    def _tile(self, dim: int) -> tuple[int, int]:
-        """Queries and keys at a time. They fit the 99 KiB of shared memory of the lesser GPUs."""
-        return (128, 64) if self.dtype.itemsize == 2 and dim <= 128 else (32, 16)
+    def delta_rule(
+        self, projected: Tensor, weights: DeltaRuleWeights, states: Tensor, batch: PagedBatch
+    ) -> Tensor:
+        return delta_rule(projected, weights, states, batch)
+
+    def _tile(self, dim: int) -> _Tile:
+        for widest, tile in _TILES[self.dtype.itemsize].items():
+            if dim <= widest:
+                return tile
+        raise ConfigError(f"The GPU kernels take attention heads of up to {widest}, not of {dim}.")
 
 
-def _padded(count: int) -> int:
-    """The power of two that holds `count`."""
-    return max(1 << (count - 1).bit_length(), _LEAST_SIDE)
+def _rotate_and_store(
+    qkv: Tensor,
+    heads: int,
+    rotation: Rotation,
+    kv: Tensor,
+    batch: PagedBatch,
+    options: AttentionOptions,
+) -> None:
+    gains, eps, normed = qkv, None, 0  # with no eps, the kernel reads no gain
+    if options.gains is not None:
+        gains, eps, normed = options.gains.contiguous(), options.eps, len(options.gains)
+    kv_heads, dim = kv.shape[1] * options.stores, kv.shape[4]
+    lanes = rows_at_once(dim)
+    rotary.rotate_and_store[(-(-qkv.numel() // (dim * lanes)),)](
+        qkv, kv, *_angles(rotation), gains, batch.tables, batch.owners, batch.indices, len(qkv),
+        batch.tables.stride(0), *kv.stride()[:2],
+        eps, normed, heads, kv_heads, dim, rotation.cos.shape[1], lanes,
+    )  # fmt: skip
+
+
+def _splits(contexts: int, window: int | None) -> int:
+    """Into how many parts decode cuts each of so many contexts, to keep the whole GPU busy."""
+    splits: int = min(max(-(-_PROGRAMS // contexts), _LEAST_SPLITS), paged.MOST_SPLITS.value)
+    return min(splits, -(-window // paged.LEAST_SPAN.value)) if window else splits
 
 
 def _angles(rotation: Rotation) -> tuple[Tensor, Tensor]:
     return rotation.cos.contiguous(), rotation.sin.contiguous()
-
-
-@lru_cache(maxsize=4)  # every layer of a tower asks for the same one or two
-def _tiles_of_runs(lengths: tuple[int, ...], size: int, device: torch.device) -> Tensor:
-    tiles, first_row = [], 0
-    for length in lengths:
-        tiles += [(first_row, length, place) for place in range(0, length, size)]
-        first_row += length
-    return upload(tiles, device)

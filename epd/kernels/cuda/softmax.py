@@ -5,6 +5,10 @@ import triton.language as tl
 
 LOG2_E = 1.4426950408889634
 
+# A query's highest score before it has seen a key. It is finite because a window may hide a whole
+# tile from a query, and -inf less -inf would be NaN.
+NO_SCORE = tl.constexpr(-1e30)
+
 
 @triton.jit
 def fold(
@@ -12,16 +16,10 @@ def fold(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take `scores`, [query, key], into each query's highest score and total weight so far.
 
-    Returns the keys' weights, the factor by which all earlier ones shrink, and the new `top` and
-    `total`. A query must have met a finite score by the end of its first tile.
+    Returns the keys' weights, the factor by which all earlier weights shrink, and the new `top`
+    and `total`.
     """
     higher = tl.maximum(top, tl.max(scores, 1))
     weights = tl.exp2(scores - higher[:, None])
     shrink = tl.exp2(top - higher)
     return weights, shrink[:, None], higher, total * shrink + tl.sum(weights, 1)
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor, plus: tl.tensor) -> tl.tensor:
-    """By default float32 would be rounded to TF32."""
-    return tl.dot(a.to(b.dtype), b, plus, input_precision="ieee")

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from epd.kernels.cuda.softmax import fold, product
+from epd.kernels.cuda.softmax import NO_SCORE, fold
+from epd.kernels.cuda.tiles import product, tile_at
 
 
 @triton.jit
@@ -36,14 +37,13 @@ def attend_runs(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is [tile, head]. A tile is its run's first row and length, and its place in it.
+    """The grid is [tile, head].
 
-    A product's sides are powers of two, so a head is taken as BODY and TAIL values: 72 and 80 then
-    cost 64 + 16, and not 128.
+    A product's sides are powers of two, so a head is cut into BODY and TAIL values. Heads of 72 and
+    80 then cost 64 + 16, and not 128.
     """
-    tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
-    first_row, length = tl.load(tile), tl.load(tile + 1).to(tl.int32)
-    places = tl.load(tile + 2) + tl.arange(0, QUERIES)
+    first_row, length, offset = tile_at(tiles, tl.program_id(0))
+    head, places = tl.program_id(1), offset.to(tl.int64) + tl.arange(0, QUERIES)
     run = qkv + (first_row * 3 * HEADS + head) * DIM
     real = places < length
     queries = _load(run + places * (3 * HEADS * DIM), real, 0, BODY, DIM)
@@ -51,7 +51,7 @@ def attend_runs(
     if TAIL:
         tail_queries = _load(run + places * (3 * HEADS * DIM), real, BODY, TAIL, DIM)
         tail_result = tl.zeros([QUERIES, TAIL], tl.float32)
-    top, total = tl.full([QUERIES], float("-inf"), tl.float32), tl.zeros([QUERIES], tl.float32)
+    top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.zeros([QUERIES], tl.float32)
 
     for first in range(0, length, KEYS):
         tokens = first + tl.arange(0, KEYS)

@@ -11,27 +11,42 @@ from tests.support.process import ROOT
 pytest.importorskip("triton")
 
 SHARED_KIB = {"80": 99, "90": 227}  # an A100 has 163, but an A10 or an L4 runs the same code
+
+# The binaries that one shape of layer needs, whatever the step.
+ATTENTION = ["rotate_and_store", "attend_splits", "join_splits", "attend_chunks"]
+TOWER = ["rotate", "attend_runs"]
+MLP = ["rms_norm", "gate"]
+EXPERTS = ["multiply_groups"] * 2  # gate and up, then down
+DELTA_RULE = [
+    *("convolve", "advance_tokens"),  # decode
+    *("convolve", "solve_chunks", "advance_chunks"),  # prefill
+    "gated_norm",
+]
 BINARIES = {
-    "rms_norm": 1,
-    "gate": 1,
-    "rotate": 2,  # a head size each
-    "attend_runs": 2,
-    "rotate_and_store": 2,  # with and without the norm
-    "attend_splits": 1,
-    "join_splits": 1,
-    "attend_chunks": 1,
+    "qwen2_5_vl_7b": [*ATTENTION, "rotate_and_store", *MLP, *TOWER * 2],  # also with Qwen3's norm
+    "qwen3_5_35b_a3b": ATTENTION + DELTA_RULE + EXPERTS,
+    "gemma_4_26b_a4b": ATTENTION * 2 + MLP + EXPERTS,
+    # Two of the four kinds of attention join their splits alike.
+    "other_sizes": Counter(ATTENTION * 4 + DELTA_RULE * 2 + EXPERTS) - Counter(["join_splits"]),
+}
+MULTIPLYING = {
+    *("attend_splits", "attend_chunks", "attend_runs"),
+    *("solve_chunks", "advance_chunks", "multiply_groups"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
+    "model", [*list(BINARIES)[:-1], pytest.param("other_sizes", marks=pytest.mark.exhaustive)]
+)
+@pytest.mark.parametrize(
     "dtype",
     ["bfloat16", *(pytest.param(d, marks=pytest.mark.exhaustive) for d in ("float16", "float32"))],
 )
-def test_every_kernel_compiles_once_for_all_steps_and_fits_in_shared_memory(dtype, tmp_path):
+def test_every_kernel_compiles_once_for_all_steps_and_fits_in_shared_memory(dtype, model, tmp_path):
     processes = {
         arch: subprocess.Popen(
-            [sys.executable, "-m", "tests.support.ahead_of_time", f"{arch}:{dtype}"],
+            [sys.executable, "-m", "tests.support.ahead_of_time", f"{arch}:{dtype}:{model}"],
             stdout=subprocess.PIPE,
             cwd=ROOT,
             env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path / arch)},
@@ -41,8 +56,8 @@ def test_every_kernel_compiles_once_for_all_steps_and_fits_in_shared_memory(dtyp
     outputs = {arch: process.communicate()[0] for arch, process in processes.items()}
     for arch, output in outputs.items():
         binaries = list(map(json.loads, output.splitlines()))
-        assert Counter(binary["kernel"] for binary in binaries) == BINARIES
+        assert Counter(binary["kernel"] for binary in binaries) == Counter(BINARIES[model])
         for binary in binaries:
             assert binary["bytes"] and binary["shared"] <= SHARED_KIB[arch] << 10, binary
-            multiplies = binary["kernel"].startswith("attend") and dtype != "float32"
+            multiplies = binary["kernel"] in MULTIPLYING and dtype != "float32"
             assert binary["tensor_cores"] == multiplies, binary
