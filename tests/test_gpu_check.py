@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 
 def modules_beyond(*names):
-    """The installed ones that these distributions do not bring."""
+    """The installed modules that neither these distributions nor their dependencies provide."""
     brought, pending = {"epd"}, list(names)
     while pending:
         if (name := canonicalize_name(pending.pop())) not in brought:

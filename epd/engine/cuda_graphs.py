@@ -1,4 +1,4 @@
-"""Decode steps of fixed shapes over fixed buffers, which a GPU replays without Python."""
+"""Run decode steps as CUDA graphs: with fixed shapes, on fixed buffers, and without Python."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,11 @@ from epd.kernels.ops import Cache
 from epd.layers.decoder import Decoder
 from epd.layers.graph import ModelInput
 
-# Runs a function to record what it does on the device. Returns a function that replays the
-# recording: on the same memory, and with the Python values that the recording saw.
+# A `Capture` runs a function to record what it does on the device, and returns a function that
+# replays the recording. A replay uses the same memory and the same Python values as the recording.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
-_MOST_ROWS = 512  # beyond this a step takes far longer than its launches
+_MOST_ROWS = 512  # a larger step computes for so long that its launches hardly count
 
 
 def buckets(rows: int) -> list[int]:
@@ -38,7 +38,11 @@ class Graphs:
 
 
 class CudaGraphRunner:
-    """A step is padded to the next captured size, with rows that write to a pool's last block."""
+    """A step is padded to the next captured size.
+
+    Each padding row is the first token of a sequence, so it reads nothing that a pool held. All
+    padding rows write to the spare block at the end of each pool.
+    """
 
     def __init__(self, decoder: Decoder, pools: Mapping[str, Tensor], graphs: Graphs) -> None:
         config, self.most = decoder.config, graphs.sizes[-1]
@@ -57,7 +61,7 @@ class CudaGraphRunner:
         }
         self._owners = torch.arange(self.most, device=device)
         self._logits = zeros(self.most, config.vocab_size, dtype=torch.float32)
-        # The largest first: the others then fit into the memory that it used.
+        # The largest graph is captured first, so that the others fit into the memory that it used.
         self._replays = {n: graphs.capture(partial(self._step, n)) for n in reversed(graphs.sizes)}
 
     def __call__(
@@ -76,7 +80,7 @@ class CudaGraphRunner:
         for name, own in slices.items():
             self._slices[name] = [*own, *[self._padding[name]] * (size - count)]
             tables = tables_of(self._slices[name])
-            # Earlier steps' entries beyond these are never read.
+            # The columns to the right keep earlier steps' entries, which no kernel reads.
             self._tables[name][:size, : tables.shape[1]] = upload(tables, self._device)
         self._places.copy_(upload(places, self._device))
         self._token_ids[:count] = token_ids  # a padding row keeps some earlier, valid token

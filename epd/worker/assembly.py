@@ -146,7 +146,7 @@ def _load_shard(
     graphs = _graphs(config, rank, decoder)
     widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # smaller graphs reuse its memory
     step = partial(
-        largest_step, decoder, widest, config.max_num_seqs, config.step_tokens(rank.on_cpu)
+        largest_step, decoder, widest, config.max_num_seqs, largest_chunk(family, config, rank)
     )
     blocks = cache_blocks(family, config, rank, replace(reserve, work=(*reserve.work, step)))
     offers = ranks.all_gather(blocks)

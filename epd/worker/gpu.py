@@ -1,4 +1,4 @@
-"""What a rank asks of its GPU besides arithmetic: an account of its memory, and graphs."""
+"""Measure and limit a rank's GPU memory, and capture its CUDA graphs."""
 
 import gc
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ _NCCL_BYTES = 1 << 30
 
 class Gpu:
     def __init__(self, device: torch.device, share: float, ranks: int = 1) -> None:
-        """Make it before the rank loads anything: what the process has by then is not counted."""
+        """Create this before the rank loads anything. `used` counts only what comes later."""
         self.device = device
         self.share = share
         self.total: int = torch.cuda.get_device_properties(device).total_memory
@@ -24,7 +24,7 @@ class Gpu:
         self._stream = torch.cuda.Stream(device)
 
     def confine(self) -> None:
-        """Beyond its share this process runs out of memory itself, and its neighbours do not."""
+        """Limit torch to the rank's share, so that the rank cannot take its neighbours' memory."""
         fraction = max(self.share - self.uncounted / self.total, 0.0)
         torch.cuda.set_per_process_memory_fraction(fraction, self.device)
 
@@ -32,13 +32,13 @@ class Gpu:
         return self._reserved() - self._others
 
     def peak(self, work: Iterable[Callable[[], None]]) -> int:
-        """The most memory that `work` takes, besides what it keeps. It may keep no graph."""
+        """The most memory that `work` takes and then frees again. `work` must not keep a graph."""
         self._reserved()
         torch.cuda.reset_peak_memory_stats(self.device)
         for run in work:
             run()
         most = torch.cuda.max_memory_reserved(self.device)
-        self._graph_memory = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        self._graph_memory = torch.cuda.graph_pool_handle()  # the old pool died with its graphs
         return most - self._reserved()
 
     def can_capture(self, kernels: Kernels) -> bool:
@@ -57,7 +57,8 @@ class Gpu:
         return graph.replay
 
     def _reserved(self) -> int:
-        # A graph that ends frees cuBLAS's workspace for its stream, which later graphs would share.
+        # Dead graphs must be collected now. Deleting a graph frees cuBLAS's workspace for its
+        # stream, and graphs that were captured in the meantime would still use that workspace.
         gc.collect()
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()

@@ -26,7 +26,7 @@ _COSTLIEST = Sampling(
 def largest_batch(
     family: Family, options: MediaOptions, tower: VisionTower, tokens: int, device: torch.device
 ) -> None:
-    """The parts of large images, until a batch is full."""
+    """Encode as many parts of the largest image as fill a batch of `tokens`."""
     plan = family.plan_image(_LARGE_IMAGE, options, low_detail=False)
     copies = -(-tokens // sum(plan.part_tokens))
     count = max(sum(total <= tokens for total in accumulate(plan.part_tokens * copies)), 1)
@@ -39,9 +39,14 @@ def largest_batch(
 
 
 def largest_step(decoder: Decoder, graphs: Graphs | None, sequences: int, tokens: int) -> None:
-    """`sequences` share `tokens` rows, and all sample. Every token lies in the one block."""
+    """Run a step of `tokens` rows, in which each of `sequences` samples with every option.
+
+    The pools have only one block here, so every token writes to that block.
+    """
     kernels, context = decoder.kernels, decoder.config.context
     runner, sequences = Runner(decoder, 1, graphs), min(sequences, tokens)
+    if decoder.config.bidirectional:  # an image of `tokens` runs whole, beside the decoding rows
+        tokens += sequences - 1
     prompts = tokens - sequences + 1
     lengths = [1] * (sequences - 1) + [min(context, n) for n in range(prompts, 0, -context)]
     slices = [SequenceSlice(0, length, [0] * blocks_for(length)) for length in lengths]

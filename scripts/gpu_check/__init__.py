@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-import torch  # noqa: F401 - it must not find the stand-ins
+import torch  # noqa: F401 - imported first, or torch would take the stand-ins for real
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,5 +66,5 @@ for _name in STOOD_IN:
     del sys.modules[_name]
 sys.modules.update(_before)
 
-# Some wheels install a package of this name, which would win over a folder without __init__.py.
+# Some wheels install a package named `tests`, which would hide the repository's folder.
 sys.modules.setdefault("tests", ModuleType("tests")).__path__ = [str(ROOT / "tests")]

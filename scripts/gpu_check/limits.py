@@ -1,4 +1,4 @@
-"""What the device can do, as measured, and the least that the model asks of it."""
+"""The device's measured bandwidth and throughput, and the least work that the model needs."""
 
 import time
 

@@ -72,14 +72,15 @@ def _workload(options, report):
 
 
 def _start_kernel_tests(dtype):
-    """They mostly compile, so they run side by side, and while the model is written."""
+    """These tests mostly wait for the compiler, so they run while the model is being written."""
     options = ["-q", "--tb=short", "--noconftest", "-p", "gpu_check", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *options, "-k", _DTYPES[dtype], *_KERNEL_TESTS]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 
 def unsplit(work, report, found):
-    # In this order, or cuBLAS's lasting workspace is cut from the copy's 4 GiB and keeps them all.
+    # The product comes first. Otherwise cuBLAS would take its permanent workspace from the 4 GiB
+    # that the copy has freed, and torch could never give those back.
     throughput, bandwidth = limits.matrix_throughput(work), limits.bandwidth(work)
     torch.cuda.empty_cache()
     report.note("limits", f"{bandwidth / 1e9:,.0f} GB/s, {throughput / 1e12:,.1f} TFLOP/s")

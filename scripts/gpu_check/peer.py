@@ -31,19 +31,19 @@ class Transformers:
 
     @torch.no_grad()
     def embedding_error(self, ask, ours):
-        """Relative to the embeddings' size."""
+        """The norm of the difference, as a share of the norm of transformers' embeddings."""
         theirs = self._model.model.get_image_features(**self._pixels(ask)).pooler_output[0]
         return float((ours - theirs.float().cpu()).norm() / theirs.float().norm())
 
     @torch.no_grad()
     def logprob_error(self, ask):
-        """The mean over epd's tokens, which transformers is given: no near tie can part them."""
+        """The mean difference. transformers scores epd's tokens, so a near tie does no harm."""
         device, tokens = self._work.device, ask.token_ids
         ids = torch.tensor([[*ask.prompt.token_ids, *tokens[:-1]]], device=device)
         inputs = self._pixels(ask)
         if inputs:
             inputs["mm_token_type_ids"] = (ids == IMAGE_PAD).int()
-        self._model.model.rope_deltas = None  # it keeps the last prompt's
+        self._model.model.rope_deltas = None  # transformers keeps the last prompt's deltas
         logits = self._model(ids, **inputs, use_cache=False, logits_to_keep=len(tokens)).logits
         theirs = logits[0].float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
         pairs = zip(ask.tokens, theirs, strict=True)

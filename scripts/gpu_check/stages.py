@@ -44,7 +44,7 @@ def answered(stages, asks):
 
 
 def one_by_one(stages, asks):
-    """Each then meets the same shapes in every topology, so that even 16 bits round alike."""
+    """A request alone meets the same shapes in every topology, so even 16 bits round alike."""
     return [answered(stages, [ask])[0] for ask in asks]
 
 
@@ -55,7 +55,7 @@ def embeddings(work, ask):
 
 
 def decode_seconds(work, stages):
-    """Between two tokens of one stream."""
+    """The inter-token latency of one stream."""
     [ask] = answered(stages, work.streams(1, seed=100))
     return (ask.times[-1] - ask.times[1]) / (len(ask.times) - 2)
 
@@ -88,7 +88,7 @@ def streams_speed(work, stages):
 
 
 def never_waits(work, stages):
-    """torch raises at any wait but the one for each step's event."""
+    """Has torch raise whenever the host waits for the GPU, except for a step's own event."""
     settings = {"temperature": 1.0, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.05}
     asks = work.streams(5, seed=400)
     for ask in asks[::2]:

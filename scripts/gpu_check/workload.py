@@ -1,4 +1,4 @@
-"""The seeded model, and the requests that every contestant gets."""
+"""The seeded model, and the requests that epd, transformers and vLLM all get."""
 
 import json
 from dataclasses import dataclass, replace
@@ -125,7 +125,7 @@ class Workload:
         return [self.text(seed + n, scale.stream_prompt, scale.stream_answer) for n in range(count)]
 
     def _processor(self):
-        """transformers could write this only with Pillow, which it does not bring."""
+        """transformers needs Pillow to write this file, and a bare machine has no Pillow."""
         most = 4 * (self.scale.image_side * UNIT) ** 2
         return {
             "image_processor_type": "Qwen2VLImageProcessor",

@@ -1,6 +1,7 @@
 """What a GPU needs of a step: that it can be replayed, and that it never waits."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from epd.protocol.messages import Job, Token
 from epd.protocol.prompt import Prompt
 from epd.protocol.sampling import Sampling
 from tests.support.bare import Bare
+from tests.support.families import FAMILIES
 from tests.support.gpu import PretendGpu, launches, no_waiting, record
 from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
 from tests.support.pictures import ask, noise
@@ -61,19 +63,24 @@ def test_buckets_reach_the_largest_batch_and_pad_by_less_than_half(rows):
 
 @pytest.mark.slow
 @interpreted
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "smolvlm"])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("qwen2_5_vl", [1, 3]), ("smolvlm", [1, 3]), ("qwen3_5_moe", [4]), ("gemma4_e", [4])],
+)
 def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_block(
-    models, monkeypatch, name
+    models, monkeypatch, name, sizes
 ):
     use_few_splits(monkeypatch)
     model = models(name)
     plain = Runner(decoder_of(model, Kernels(CPU, torch.float32)), 16)
-    graphs = Graphs(record, [1, 3], table_width=12)
+    graphs = Graphs(record, sizes, table_width=12)
     replayed = Runner(decoder_of(model, TritonKernels(CPU, torch.float32)), 16, graphs)
-    pool, replayed_pool = plain.pools["kv"], replayed.pools["kv"]
-    replayed_pool[:16] = pool.normal_(generator=torch.Generator().manual_seed(0))
+    for group, pool in plain.pools.items():
+        replayed.pools[group][:16] = pool.normal_(generator=torch.Generator().manual_seed(0))
+        replayed.pools[group][16] = torch.nan  # padding rows may leave anything in the spare block
 
-    # A wide table and then narrow ones, so that the buffers hold stale values.
+    # A wide table and then narrow ones, so that the buffers hold stale values. At a size of 4,
+    # the last step has two padding rows, which share the spare block.
     for slices in [
         [
             SequenceSlice(130, 1, range(1, 10)),
@@ -85,11 +92,17 @@ def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_bl
         positions = None
         if model.family.decoder.uses_mrope:
             positions = np.array([[s.start, s.start - 2, 7] for s in slices])
+        # Each group has blocks of its own, so that a step that takes the wrong table differs.
+        by_group = {
+            group: [replace(s, blocks=[(b + shift) % 16 for b in s.blocks]) for s in slices]
+            for shift, group in enumerate(plain.pools)
+        }
         rows = range(len(slices))
-        step = StepInput({"kv": slices}, [s.start for s in slices], [], [*rows, 0], positions)
+        step = StepInput(by_group, [s.start for s in slices], [], [*rows, 0], positions)
         expected = plain.forward(step, None)
         torch.testing.assert_close(replayed.forward(step, None), expected, atol=1e-4, rtol=1e-4)
-        torch.testing.assert_close(replayed_pool[:16], pool, atol=1e-4, rtol=1e-4)
+        for group, pool in plain.pools.items():
+            torch.testing.assert_close(replayed.pools[group][:16], pool, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +134,10 @@ def test_sampling_with_every_option_waits_for_nothing():
 
 
 @pytest.mark.slow
-def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma4_e", "gemma4_experts"])
+def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch, name):
     """One batch has a prompt's positions from the host, and a token that never left the device."""
-    model, log, events = models("qwen3_vl"), [], []
+    model, log, events = models(name), [], []
     decoder = decoder_of(model, TritonKernels(META, torch.bfloat16))
     runner = Runner(decoder, 32, Graphs(PretendGpu().capture, [1, 2], 8))
     table = torch.empty(4, decoder.config.embedding_width, dtype=torch.bfloat16, device=META)
@@ -156,10 +170,14 @@ def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_tower_hands_triton_only_tensors_of_its_device(model):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_hands_triton_only_tensors_of_its_device(models, name):
+    model = models(name)
     on_meta, calls = Bare(model.family, TritonKernels(META, torch.bfloat16)), []
     with launches(lambda *call: calls.append(on_the_device(*call))):
-        logits = on_meta.logits(on_meta.plan(ask(noise(1), "?")))
+        logits = on_meta.logits(
+            on_meta.plan(ask(noise(1), "?") if model.family.has_tower else ask("?"))
+        )
     assert logits.is_meta and calls
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from epd.config import Config
+from epd.engine.runner import Runner
 from epd.errors import ConfigError, OutOfMemory, WorkerLost
 from epd.kernels import device
 from epd.kernels.reference import Kernels
@@ -23,7 +24,7 @@ from epd.worker import assembly
 from epd.worker.gpu import Gpu
 from epd.worker.rank_context import RankContext
 from tests.support.bare import Bare
-from tests.support.endpoint import at_once
+from tests.support.endpoint import at_once, cached_tokens
 from tests.support.gpu import PretendGpu, record
 from tests.support.interpreter import TritonKernels, interpreted, use_few_splits
 from tests.support.local import CPU, serve_locally
@@ -93,6 +94,56 @@ def test_tritons_kernels_and_recorded_steps_give_transformers_tokens(
     assert [each.token_ids for each in asks] == expected
 
 
+@interpreted
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5_moe",
+        "gemma4_experts",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("qwen3_5", "qwen3_vl_moe", "gemma3", "gemma4_e", "gemma4_unified")
+        ),
+    ],
+)
+def test_tritons_kernels_serve_states_windows_and_experts(models, monkeypatch, name):
+    """The tower stays on the CPU's kernels, since the interpreter would spend minutes on it."""
+    monkeypatch.setattr(assembly, "decoder_kernels", lambda *_: TritonKernels(CPU, torch.float32))
+    monkeypatch.setattr(PretendGpu, "peak", lambda gpu, work: 0)
+    monkeypatch.setattr(PretendGpu, "recording", staticmethod(record))
+    use_few_splits(monkeypatch)
+    model, messages = models(name), ask(A, "?")
+    with serve(model.folder, "1EPD", max_num_seqs=1) as server:
+        completion = server.chat(messages, 4, logprobs=True)
+    assert_is_transformers(model, messages, completion)
+
+
+def assert_is_transformers(model, messages, completion):
+    choice = completion.choices[0]
+    tokens, logprobs = len(choice.token_ids), [entry.logprob for entry in choice.logprobs.content]
+    assert tokens == completion.usage.completion_tokens > 1
+    assert choice.token_ids == model.oracle.greedy(messages, tokens).token_ids
+    assert logprobs == pytest.approx(model.oracle.logprobs(messages, tokens), abs=2e-4)
+
+
+@pytest.mark.parametrize("topology", ["1EPD", "1E1P1D"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_e", "gemma4_experts"])
+def test_snapshots_and_sliding_windows_hold_when_running_ahead(models, name, topology):
+    """The answers outgrow the window, and the second round starts from the prefix cache."""
+    model, question = models(name), "A block ends within this question."
+    conversations = [ask(question), ask(A, question), ask(B, A, question)]
+    with serve(model.folder, topology) as server:
+        first, second = (
+            at_once(lambda messages: server.chat(messages, 40, logprobs=True), conversations)
+            for _ in range(2)
+        )
+        forked = server.chat(conversations[1], 40, n=3)
+    for messages, completion in zip(conversations * 2, first + second, strict=True):
+        assert_is_transformers(model, messages, completion)
+    assert all(map(cached_tokens, second))
+    assert [choice.token_ids for choice in forked.choices] == [first[1].choices[0].token_ids] * 3
+
+
 @pytest.mark.parametrize(
     ("topology", "settings"),
     [
@@ -134,7 +185,7 @@ def test_penalties_grammars_choices_stops_and_preemption_are_the_same(tiny, serv
 
 @pytest.mark.parametrize("refused", [{1}, {0, 1}])
 def test_pools_that_nixl_cannot_register_are_staged(models, monkeypatch, caplog, refused):
-    """NIXL sees that this is no GPU memory, and refuses it."""
+    """The pool claims to be on a GPU. NIXL sees that it is host memory, and refuses it."""
     model, load = models("qwen2_5_vl"), assembly._load_shard
     ranks = {}
 
@@ -162,7 +213,7 @@ def test_kv_is_exported_and_cached_only_once_its_step_has_been_waited_for(models
         relay.start(question)
         relay.step()
         assert prefill.load().kv_blocks_held and not question.tokens
-        prefill.handle(Release("r1"))  # its embeddings could now be overwritten under the step
+        prefill.handle(Release("r1"))  # the step in flight still reads the request's blocks
         assert prefill.load().kv_blocks_held
         relay.step()
         assert not prefill.load().kv_blocks_held and not question.tokens
@@ -218,6 +269,20 @@ def test_the_pool_is_the_share_less_what_is_loaded_and_what_the_profile_took(mod
     monkeypatch.setattr(Cramped, "most_rows", 98)
     with pytest.raises(ConfigError, match="lower max_num_batched_tokens"):
         relay_of(model, ["D"], gpu, max_num_batched_tokens=99)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("qwen3_5_moe", 37), ("gemma4_e", 37), ("gemma4_experts", 1120 + 2)]
+)
+def test_the_profile_takes_the_largest_step_that_can_be_scheduled(models, name, rows):
+    """An image that attends to itself both ways runs whole, beside the sequences that decode."""
+    with (
+        mock.patch.object(Runner, "forward", autospec=True, side_effect=Runner.forward) as forward,
+        relay_of(models(name), ["P"], max_num_batched_tokens=37),
+    ):
+        step = forward.mock_calls[0].args[1]
+    assert (len(step.token_ids), len(step.logit_rows)) == (rows, 3)
+    assert all(sum(s.length for s in slices) == rows for slices in step.slices.values())
 
 
 def test_a_share_that_others_have_taken_is_not_called_too_small(models, monkeypatch):

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 class PretendGpu:
-    """A `Gpu` for a seat on the CPU, whose engine then runs ahead and pads its steps."""
+    """A `Gpu` for a rank on the CPU. That rank's engine then runs ahead and pads its steps."""
 
     total, uncounted = 1 << 30, 1 << 20
 
@@ -37,10 +37,17 @@ class PretendGpu:
     def can_capture(self, kernels):
         return True
 
+    @staticmethod
+    def recording(step):
+        """What a replay runs. `record` is stricter, and needs the Triton kernels."""
+        return step
+
     def capture(self, step):
+        recorded = self.recording(step)
+
         def replay():
             self.replayed += 1
-            step()
+            recorded()
 
         return replay
 
@@ -94,16 +101,16 @@ def record(step):
 
 @contextmanager
 def no_waiting():
-    """The meta device as a GPU: it raises where CUDA would refuse a stray tensor, or wait.
+    """Treat the meta device as a GPU, and raise wherever CUDA would wait or refuse a CPU tensor.
 
-    Copies to the host give zeros. A meta tensor has no value, so asking for one raises by itself.
+    Copies to the host give zeros. A meta tensor has no values, so torch itself raises at a read.
     """
     with _NoLists(), _NoBlockingCopies():
         yield
 
 
 class _NoLists(TorchFunctionMode):
-    """torch copies a list to the device and waits for the stream, out of the dispatcher's sight."""
+    """torch waits for the stream when it copies a list to a GPU, and no dispatch mode sees that."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result, name = function(*arguments, **options or {}), getattr(function, "__name__", "")
