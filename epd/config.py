@@ -66,6 +66,11 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+# epd rounds to int8 at load. The others are vLLM's names for formats that a checkpoint has already.
+Quantization = Literal[
+    "int8", "fp8", "fbgemm_fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin",
+    "moe_wna16",
+]  # fmt: skip
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 Bytes = Annotated[ByteSize, BeforeValidator(_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -143,7 +148,7 @@ class Config(_Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype)] = (
         "auto"
     )
-    quantization: Annotated[Literal["int8"], BeforeValidator(_lower)] | None = None
+    quantization: Annotated[Quantization, BeforeValidator(_lower)] | None = None
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
 
     topology: str = "1E1P1D"

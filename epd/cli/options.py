@@ -27,7 +27,12 @@ Topology = Annotated[
 ]
 Address = Annotated[str | None, Option(help="A Ray cluster to join, in place of embedding one.")]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16. [default: auto]")]
-Quantization = Annotated[str | None, Option(help="int8: faster on a CPU, and a little less exact.")]
+Quantization = Annotated[
+    str | None,
+    Option(
+        help="int8: faster on a CPU, and a little less exact. A quantised checkpoint needs no flag."
+    ),
+]
 MaxModelLen = Annotated[str | None, Option(help="Tokens per request, prompt and answer together.")]
 GpuMemoryUtilization = Annotated[
     float | None, Option(help="How much of its share of a GPU a worker fills. [default: 0.9]")

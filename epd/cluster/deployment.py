@@ -13,6 +13,7 @@ from epd.config import Config
 from epd.errors import ConfigError
 from epd.frontend.planner import Planner
 from epd.models.hub import open_model
+from epd.models.quantization.checks import check_flag
 from epd.router.pixels import PixelSource
 from epd.router.router import Router
 
@@ -25,9 +26,10 @@ class DeploymentSpec:
     def __init__(self, config: Config) -> None:
         self.family = open_model(config.model)
         self.config = config = config if self.family.has_tower else config.for_text_only_model()
+        check_flag(config.model, self.family.quantization, config.quantization)
         decoder = self.family.decoder
         for size in (config.tensor_parallel_size, *map(config.ranks, config.roles)):
-            decoder.check_ranks(size)
+            self.family.check_ranks(size)
         for role in config.roles.keys() - config.replicas.keys():
             logger.info("%s has no %s: its settings wait for `epd scale`.", config.topology, role)
         self.context = config.max_model_len or decoder.context

@@ -41,6 +41,10 @@ class Attention:
             return SharedKv(self.kv_source)
         return PagedKv(self.kv_heads, self.head_dim, self.window)
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        return {"self_attn.o_proj": self.heads * self.head_dim}
+
     def splits_over(self, ranks: int) -> bool:
         """Every rank needs equally many heads, and whole KV heads or a copy of just one."""
         return self.heads % ranks == 0 and (

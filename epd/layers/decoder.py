@@ -31,7 +31,7 @@ class Decoder:
         shape = config.vocab_size, config.width
         tokens = ranks.share(config.vocab_size)
         table = body.read("embed_tokens.weight", *shape)[tokens]
-        if config.tied_embeddings and "lm_head.weight" not in weights:
+        if config.tied_embeddings and not weights.has_matrix("lm_head"):
             lookup, self._head = kernels.tied(table)
         else:
             lookup = kernels.lookup(table)

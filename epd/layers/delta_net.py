@@ -33,6 +33,10 @@ class GatedDeltaNet:
         history = (self.conv_width - 1) * (2 * self.key_dim + values)
         return RecurrentState(self.key_heads, self.key_dim * values + history)
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        return {"linear_attn.out_proj": self.value_heads * self.value_dim}
+
     def splits_over(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0
 

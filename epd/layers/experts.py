@@ -29,6 +29,15 @@ class Experts:
     renormalise: bool = True  # whether the chosen experts' weights add up to 1
     shared: Mlp | None = None  # an expert that every token takes, under a sigmoid gate
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        shared = {"mlp.shared_expert.down_proj": self.shared.width} if self.shared else {}
+        return self.row_parallel_under("mlp.experts") | shared
+
+    def row_parallel_under(self, name: str) -> dict[str, int]:
+        """The routed experts' down projections: as a stack, and the first under its own name."""
+        return dict.fromkeys((f"{name}.down_proj", f"{name}.0.down_proj"), self.width)
+
     def emit(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
         weights = weights.under("mlp")
         router_logits = graph.linear(x, weights.matrix("gate", self.count, x.width))
@@ -66,15 +75,15 @@ class Experts:
         Checkpoints give each expert its own names, or stack all experts, perhaps as [in, out].
         """
         count, inner = self.count, self.width
-        if "gate_up_proj" not in weights:
+        if not weights.has_matrix("gate_up_proj"):
             shapes = {"gate": (inner, outer), "up": (inner, outer), "down": (outer, inner)}
             return [
                 tuple(weights.matrix(f"{n}.{name}_proj", *s) for name, s in shapes.items())
                 for n in range(count)
             ]
         # A square stack hides whether it is transposed, but the two are never both square.
-        shapes_found = weights.shape("gate_up_proj")[1:], weights.shape("down_proj")[1:]
-        transposed = shapes_found == ((outer, 2 * inner), (inner, outer))
+        shapes_found = [weights.shape(n)[1:] for n in ("gate_up_proj", "down_proj") if n in weights]
+        transposed = shapes_found == [(outer, 2 * inner), (inner, outer)]
         gate_ups = weights.stacked("gate_up_proj", count, 2 * inner, outer, transposed)
         downs = weights.stacked("down_proj", count, outer, inner, transposed)
         each = zip(gate_ups, downs, strict=True)

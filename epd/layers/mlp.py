@@ -18,6 +18,10 @@ class Mlp:
     width: int  # the inner one
     activation: "Activation" = "silu"
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        return {"mlp.down_proj": self.width}
+
     def emit(self, graph: "Graph", weights: Weights, x: "Value") -> "Value":
         return graph.all_reduce(self.emit_share(graph, weights.under("mlp"), x))
 

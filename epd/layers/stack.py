@@ -29,6 +29,10 @@ class Mixer(Protocol):
     def bidirectional(self) -> bool:
         """Whether an image's tokens see the later tokens of their image."""
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        """The modules whose inputs the ranks divide, with the number of those inputs."""
+
     def splits_over(self, ranks: int) -> bool:
         """Whether the mixer can be split over this number of tensor-parallel ranks."""
 
@@ -37,6 +41,9 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
+    @property
+    def row_parallel(self) -> dict[str, int]: ...
+
     def emit(self, graph: "Graph", weights: Weights, x: "Value") -> "Value": ...
 
 
@@ -47,6 +54,10 @@ class Layer:
     mixer: Mixer
     feed_forward: FeedForward
     norm: RmsNorm
+
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        return self.mixer.row_parallel | self.feed_forward.row_parallel
 
     def emit(self, graph: "Graph", weights: Weights, x: "Value", cache: "CacheLayer") -> "Value":
         normed = self.norm.emit(graph, weights, "input_layernorm", x)
@@ -86,13 +97,17 @@ class DecoderConfig:
         """Whether an image must be computed in one step, since its tokens see each other."""
         return any(layer.mixer.bidirectional for layer in self.layers)
 
-    def check_ranks(self, size: int) -> None:
+    @cached_property
+    def rank_counts(self) -> list[int]:
+        """The tensor-parallel sizes that the heads allow."""
         mixers = {layer.mixer for layer in self.layers}
-        sizes = [n for n in range(1, _MOST_RANKS) if all(m.splits_over(n) for m in mixers)]
-        if size not in sizes:
+        return [n for n in range(1, _MOST_RANKS) if all(m.splits_over(n) for m in mixers)]
+
+    def check_ranks(self, size: int) -> None:
+        if size not in self.rank_counts:
             raise ConfigError(
                 f"tensor_parallel_size {size} does not divide the model's heads and KV heads. "
-                f"These sizes do: {', '.join(map(str, sizes))}."
+                f"These sizes do: {', '.join(map(str, self.rank_counts))}."
             )
 
     def cache_layer(self, index: int) -> "CacheLayer":

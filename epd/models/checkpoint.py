@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from epd.errors import ModelError
-from epd.models.tensor_file import tensor_readers
+from epd.models.tensor_file import tensor_readers, tensor_shapes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -105,6 +105,10 @@ class Checkpoint:
     def weight_filenames(self) -> list[str]:
         if (self.folder / _INDEX).is_file():
             return sorted(set(self.settings(_INDEX)["weight_map"].values()))
+        # AutoGPTQ names its file after the settings, as in gptq_model-4bit-128g.safetensors.
+        stem = self.settings("quantize_config.json", optional=True).get("model_file_base_name")
+        if stem and not (self.folder / "model.safetensors").is_file():
+            return [f"{Path(str(stem)).name}.safetensors"]
         return ["model.safetensors"]
 
     @cached_property
@@ -126,6 +130,10 @@ class Checkpoint:
         """For each tensor's name, a function that maps the tensor from its file."""
         paths = dict.fromkeys(self.weight_files.values())
         return {name: read for path in paths for name, read in tensor_readers(path).items()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        paths = dict.fromkeys(self.weight_files.values())
+        return {name: shape for path in paths for name, shape in tensor_shapes(path).items()}
 
     @cached_property
     def identity(self) -> str:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from epd.errors import RequestError
 from epd.layers.stack import DecoderConfig
 from epd.layers.weights import Weights
 from epd.models.checkpoint import Checkpoint
+from epd.models.quantization import checks
+from epd.models.quantization.registry import read_scheme
 from epd.models.recipe import Clip, Recipe, Size
 from epd.protocol.media import MediaOptions
 from epd.protocol.prompt import Box, Grid, Modality
@@ -58,25 +61,31 @@ class Family:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.settings("config.json")
-        self.config.require("quantization_config")
+        self.quantization = read_scheme(checkpoint, self.config)
 
     @property
     def has_tower(self) -> bool:
         return bool(self.slots)
 
     def weights(self, readers: Mapping[str, Callable[[], "Tensor"]] | None = None) -> Weights:
-        """The checkpoint's tensors, or those of `readers`, under the names that epd uses.
-
-        Where several keys of `renames` match a name, the longest applies.
-        """
-        starts = sorted(self.renames, key=len, reverse=True)
-
-        def rename(name: str) -> str:
-            start = next((start for start in starts if name.startswith(start)), None)
-            return self.renames[start] + name.removeprefix(start) if start else name
-
+        """The checkpoint's tensors, or those of `readers`, under the names that epd uses."""
         readers = readers or self.checkpoint.readers()
-        return Weights(self.checkpoint.name, {rename(n): read for n, read in readers.items()})
+        renamed = {self.rename(name): read for name, read in readers.items()}
+        return Weights(self.checkpoint.name, renamed, format=self.quantization)
+
+    def rename(self, name: str) -> str:
+        """Where several keys of `renames` match a name, the longest applies."""
+        start = max(filter(name.startswith, self.renames), key=len, default=None)
+        return self.renames[start] + name.removeprefix(start) if start else name
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {self.rename(name): shape for name, shape in self.checkpoint.shapes().items()}
+
+    def check_ranks(self, size: int) -> None:
+        self.decoder.check_ranks(size)
+        if self.quantization and size > 1:
+            checks.check_groups(self.quantization, self.decoder, self.weight_shapes, size)
 
     def check_options(self, options: MediaOptions) -> None:
         if unknown := options.given.keys() - self.options:

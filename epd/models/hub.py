@@ -10,6 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from epd.errors import ModelError, first_line
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Family
+from epd.models.quantization.checks import check_tensors
 from epd.models.registry import family_class
 
 
@@ -45,6 +46,7 @@ def _open(checkpoint: Checkpoint) -> Family:
     checkpoint.tokenizer()
     if not checkpoint.weight_files:
         raise ModelError(f"{checkpoint.name} has no tensors in its weight files.")
+    check_tensors(checkpoint.name, family.quantization, map(family.rename, checkpoint.weight_files))
     return family
 
 

@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from epd.errors import ModelError
 
@@ -35,15 +35,24 @@ _DTYPES = {
 
 def tensor_readers(path: Path) -> dict[str, Callable[[], "Tensor"]]:
     """A function for each tensor's name. `Checkpoint.weight_files` has validated the header."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
+    header, data_start = _header(path)
     readers: dict[str, Callable[[], Tensor]] = {}
     for name, entry in header.items():
         start, end = (data_start + offset for offset in entry["data_offsets"])
         readers[name] = partial(_map, path, name, entry["dtype"], entry["shape"], start, end)
     return readers
+
+
+def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(entry["shape"]) for name, entry in _header(path)[0].items()}
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where the data starts."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        header.pop("__metadata__", None)
+        return header, file.tell()
 
 
 def _map(path: Path, name: str, kind: str, shape: list[int], start: int, end: int) -> "Tensor":

@@ -1,4 +1,7 @@
-"""How far each fast mode is from transformers in float32. See scripts/benchmark."""
+"""How far each fast mode and each quantised copy is from float32. See scripts/benchmark."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -12,20 +15,28 @@ from epd.layers.ranks import Ranks
 from epd.models.family import PartPixels
 from epd.models.hub import open_model
 from epd.protocol.prompt import blocks_for
+from tests.support.local import serve_locally
 from tests.support.oracle import Oracle
 from tests.support.pictures import ask, photo
+from tests.support.quantize import CompressedTensors, Fp8, fp8, ints, write_quantized
 
 CPU = torch.device("cpu")
 TOKENS = 128
 PHOTOS = "astronaut.png camera.png chelsea.png coffee.png coins.png motorcycle_left.png rocket.jpg"
 PHOTOS += " hubble_deep_field.jpg"
+QUESTION = "Describe this picture in great detail."
+SERVED_TOKENS = 32
+COPIES = {  # of the decoder's layers, rounded to the nearest level with no calibration data
+    "FP8 by block": Fp8(fp8("block", block_structure=[128, 128])),
+    "int8 by channel": CompressedTensors(ints(8), format="int-quantized"),
+    "four bits in groups of 32, with zeros": CompressedTensors(ints(4, 32, zeros=True)),
+}
 
 
 def reference():
     """Each photograph's pixels, its prompt and answer, and the answer's log-probabilities."""
     oracle = Oracle(DEFAULT_MODEL)
-    question = "Describe this picture in great detail."
-    rows = [oracle.inputs(ask(photo(name), question, detail="low")) for name in PHOTOS.split()]
+    rows = [oracle.inputs(ask(photo(name), QUESTION, detail="low")) for name in PHOTOS.split()]
     batch = {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
     lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
     output = oracle.model.generate(
@@ -49,21 +60,46 @@ def forced(family, dtype, int8, pixels, sequences, placeholder):
         yield runner.forward(step, embeddings.to(dtype)).log_softmax(dim=-1)
 
 
+def served_beside_twin(folder, twin):
+    """Serve a quantised copy split in float32, and compare it with its twin in transformers."""
+    messages, oracle = ask(photo("coffee.png"), QUESTION, detail="low"), Oracle(twin)
+    with serve_locally(folder, "1E1P1D", dtype="float32", kv_cache_bytes=64 << 20) as server:
+        [choice] = server.chat(messages, SERVED_TOKENS, logprobs=True).choices
+    tokens = zip(choice.token_ids, oracle.greedy(messages, SERVED_TOKENS).token_ids, strict=True)
+    logprobs = zip(choice.logprobs.content, oracle.logprobs(messages, SERVED_TOKENS), strict=True)
+    print(
+        f"  Served in float32, {sum(a == b for a, b in tokens)} of {SERVED_TOKENS} tokens are its "
+        f"twin's, with logprobs within {max(abs(a.logprob - b) for a, b in logprobs):.1g}.",
+        flush=True,
+    )
+
+
 def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     pixels, sequences, expected, config = reference()
-    family, fastest = open_model(DEFAULT_MODEL), fastest_dtype(CPU)
-    for name, int8 in [("float16", False), ("bfloat16", False), (fastest, True)]:
-        mode = getattr(torch, name), int8
+
+    def report(label, family, dtype, int8=False):
+        mode = getattr(torch, dtype), int8
         actual = torch.stack(list(forced(family, *mode, pixels, sequences, config.image_token_id)))
         agreed = actual.argmax(dim=-1) == expected.argmax(dim=-1)
         divergence = (expected.exp() * (expected - actual)).sum(dim=-1).mean()
         print(
-            f"{'int8' if int8 else name}: the top token agrees in {agreed.float().mean():.1%} of "
+            f"{label}: the top token agrees in {agreed.float().mean():.1%} of "
             f"{agreed.numel():,}, and the mean KL is {divergence:.2g}.",
             flush=True,
         )
+
+    family, fastest = open_model(DEFAULT_MODEL), fastest_dtype(CPU)
+    for dtype in ("float16", "bfloat16"):
+        report(dtype, family, dtype)
+    report("int8", family, fastest, int8=True)
+    for label, recipe in COPIES.items():
+        with TemporaryDirectory() as scratch:
+            folder, twin = Path(scratch, "copy"), Path(scratch, "twin")
+            write_quantized(family.checkpoint.folder, folder, recipe, twin, "model.text_model")
+            report(label, open_model(str(folder)), fastest)
+            served_beside_twin(folder, twin)
 
 
 if __name__ == "__main__":

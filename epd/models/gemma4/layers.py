@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 class Gemma4Layer(GemmaLayer):
     experts: Experts | None = None  # beside the MLP, which every token takes
 
+    @property
+    def row_parallel(self) -> dict[str, int]:
+        routed = self.experts.row_parallel_under("experts") if self.experts else {}
+        return super().row_parallel | routed
+
     def emit(
         self,
         graph: "Graph",

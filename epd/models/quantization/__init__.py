@@ -1,0 +1,1 @@
+"""Readers of quantised checkpoints, one file a format. Each gives `Quantized` matrices."""
