@@ -62,6 +62,10 @@ class Engine:
     def requests(self) -> Collection[str]:
         return self._requests
 
+    @property
+    def is_crowded(self) -> bool:
+        return self.cache.is_crowded(self._scheduler.max_step_tokens)
+
     def add(
         self,
         request_id: str,

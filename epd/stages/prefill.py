@@ -132,7 +132,7 @@ class PrefillStage:
         else:
             state = self._engine.export_state(request_id)
             # A consumer that may take minutes gets a copy, if its lease would crowd the pool.
-            is_crowded = consumer.unhurried and self._engine.cache.usage > 0.5
+            is_crowded = consumer.unhurried and self._engine.is_crowded
             transports = Transports() if is_crowded else consumer.transports
             delta = command.params.mrope_position_deltas or 0
             self._engine.abort(request_id)

@@ -238,3 +238,14 @@ def test_wrong_kv_is_named_and_the_right_one_still_serves(stages, start, model):
     with pytest.raises(epd.HandoverError, match="needs the kv_handle"):
         decoder.generate(changed(context, kv_handle=None), GREEDY)
     assert decoder.generate(context, GREEDY).finish_reason == "length"
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_e"])
+def test_a_lease_leaves_room_for_the_next_prompts_state_or_window(start, models, name):
+    """These pools hold one sequence. The long prompts slide the window, and hit a snapshot."""
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "handle_seconds": 5}
+    prefiller, decoder = (start(models(name), role, **settings) for role in ("1P", "1D"))
+    prompts = [{"prompt_token_ids": [5] * length} for length in (32, 150, 150)]
+    results = decoder.generate(prefill(prefiller, prompts), GREEDY)
+    assert results[1].token_ids == results[2].token_ids
+    assert not prefiller._session.router.preemptions

@@ -67,6 +67,14 @@ class CacheManager:
         """Whether a prefix can be reused only where a chunk ended on a block's border."""
         return bool(self._overwritten)
 
+    def is_crowded(self, chunk: int) -> bool:
+        """Whether over half of a pool is held, or no further window or state would fit."""
+        return self.usage > 0.5 or any(
+            self.pools[name].available < layout.peak(_NO_LIMIT, chunk)
+            for name, layout in self._layouts.items()
+            if not layout.keeps_every_token
+        )
+
     def capacity(self, chunk: int) -> int:
         """The tokens of the longest sequence that fits when it has the pools to itself."""
 
