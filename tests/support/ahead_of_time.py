@@ -6,6 +6,7 @@ prints a line of JSON for each binary. Triton's interpreter must be off.
 """
 
 import json
+import re
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from epd.kernels.cuda.kernels import TritonKernels
 from epd.kernels.ops import AttentionOptions, DeltaRuleWeights, Rotation, Routing
 from epd.kernels.reference import ExpertWeights
 from epd.protocol.prompt import Span
+from tests.support.quantized import quantized
 
 META = torch.device("meta")
 # Steps of all sorts, as the (start, length) of each slice. One binary must serve them all.
@@ -104,7 +106,37 @@ def other_sizes(kernels, batch):
     experts(kernels, batch, 2048, 128, 768, "silu")  # Qwen3-VL-30B-A3B
 
 
-MODELS = {f.__name__: f for f in (qwen2_5_vl_7b, qwen3_5_35b_a3b, gemma_4_26b_a4b, other_sizes)}
+def quantized_matrix(form, outputs, inputs):
+    with META:
+        return quantized(form, outputs, inputs)[0]
+
+
+def quantized_layers(kernels, batch, dense, routed):
+    rows = len(batch.indices)
+    for form in dense:
+        kernels.linear(quantized_matrix(form, 4096, 2048))(empty(kernels, rows, 2048))
+    for form in routed:
+        gate, down = quantized_matrix(form, 768, 2048), quantized_matrix(form, 2048, 768)
+        mlps = kernels.experts([ExpertWeights(gate, gate, down)] * 8, "silu", Routing(top_k=2))
+        mlps(empty(kernels, rows, 2048), empty(kernels, rows, 8))
+
+
+def usual_formats(kernels, batch):
+    quantized_layers(kernels, batch, ["fp8-block", "int4-group-zeros"], ["fp8-block"])
+
+
+def other_formats(kernels, batch):
+    dense = ["fp8-channel", "int8-channel", "int8-ordered", "int4-group"]
+    quantized_layers(kernels, batch, dense, ["int4-ordered"])
+
+
+MODELS = {
+    f.__name__: f
+    for f in (
+        *(qwen2_5_vl_7b, qwen3_5_35b_a3b, gemma_4_26b_a4b, other_sizes),
+        *(usual_formats, other_formats),
+    )
+}
 
 
 def launch_all(kernels, model):
@@ -129,8 +161,10 @@ def compile_all(arch, dtype, model):
         binary = run(kernel, *arguments, **options | {"warmup": True})
         binaries[binary.hash] = binary
 
+    with mock.patch("epd.kernels.cuda.kernels.has_fp8", return_value=arch >= 89):
+        kernels = TritonKernels(META, getattr(torch, dtype))
     with mock.patch.object(triton.JITFunction, "run", warm_up):
-        launch_all(TritonKernels(META, getattr(torch, dtype)), model)
+        launch_all(kernels, model)
     return binaries.values()
 
 
@@ -144,5 +178,6 @@ if __name__ == "__main__":
                 "bytes": len(binary.asm["cubin"]),
                 "shared": binary.metadata.shared,
                 "tensor_cores": "mma" in binary.asm["ptx"],
+                "fp8": bool(re.search(r"mma\S*e4m3", binary.asm["ptx"])),
             }
             print(json.dumps(facts))

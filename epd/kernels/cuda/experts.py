@@ -6,6 +6,7 @@ the rows and sorts the pairs by expert. The products are Triton's, because befor
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import triton
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from epd.kernels.cuda.tiles import activate, padded, product
 from epd.kernels.ops import Routing
-from epd.kernels.quantized import Quantized, Weight
 from epd.kernels.reference import Activation, ExpertWeights, route
 
 # Pairs of one expert in a tile. Decode fills few of them, but still waits for memory and not for
@@ -25,7 +25,7 @@ _DEPTH_BYTES = 128  # of each weight row at a time
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     bounds: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, PAIRS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's expert, its first place among the sorted pairs, and the end of that expert's pairs.
@@ -64,7 +64,7 @@ def multiply_groups(
     Expert `e` has the pairs `order[bounds[e] : bounds[e + 1]]`. With an ACTIVATION, its matrix is a
     gate above an up. Without, the result is multiplied by the pair's entry in `weights`.
     """
-    expert, first, end = _find_tile(bounds, tl.program_id(1), EXPERTS, PAIRS)
+    expert, first, end = find_tile(bounds, tl.program_id(1), EXPERTS, PAIRS)
     if first < end:
         places = first + tl.arange(0, PAIRS)
         pairs, real = tl.load(order + places, places < end, 0)[:, None], (places < end)[:, None]
@@ -108,7 +108,7 @@ class GroupedExperts:
         self._down = torch.empty(count, outer, inner, dtype=dtype, device=device)
         for expert, (gate, up), down in zip(experts, self._gate_up, self._down, strict=True):
             for target, weight in [(gate, expert.gate), (up, expert.up), (down, expert.down)]:
-                target.copy_(_plain(weight, device))
+                target.copy_(cast(Tensor, weight))
         self._numbers = torch.arange(count + 1, device=device)
 
     def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
@@ -120,10 +120,6 @@ class GroupedExperts:
         terms = _multiply(inner, self._down, groups, None, 1)
         # Atomic additions in the kernel would round differently from run to run.
         return terms.view(len(x), top_k, x.shape[1]).sum(dim=1)
-
-
-def _plain(weight: Weight, device: torch.device) -> Tensor:
-    return weight.to(device).dequantize() if isinstance(weight, Quantized) else weight
 
 
 def _multiply(

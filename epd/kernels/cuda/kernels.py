@@ -1,6 +1,7 @@
 """Launch the Triton kernels on torch tensors. Dense products and layer norms stay with torch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from epd.kernels.batch import PagedBatch
 from epd.kernels.cuda import paged, rotary, rows, vision
 from epd.kernels.cuda.delta_rule import delta_rule
 from epd.kernels.cuda.experts import GroupedExperts
+from epd.kernels.cuda.quantized import QuantizedExperts, has_fp8, quantized_product
 from epd.kernels.cuda.softmax import LOG2_E
 from epd.kernels.cuda.tiles import LEAST_SIDE, ROW_VALUES, padded, rows_at_once, tiles_of_runs
 from epd.kernels.ops import (
@@ -21,8 +23,15 @@ from epd.kernels.ops import (
     RoutedMlps,
     Routing,
 )
-from epd.kernels.quantized import Weight
-from epd.kernels.reference import CAUSAL, Activation, ExpertWeights, Kernels, with_residual
+from epd.kernels.quantized import Quantized, Weight
+from epd.kernels.reference import (
+    ACTIVATIONS,
+    CAUSAL,
+    Activation,
+    ExpertWeights,
+    Kernels,
+    with_residual,
+)
 
 _PROGRAMS = 512  # enough to fill a large GPU a few times over
 _LEAST_SPLITS = 4  # so that one long context does not hold up a large batch
@@ -50,23 +59,29 @@ class TritonKernels(Kernels):
     name = "Triton"
     replayable = True
 
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.multiplies_fp8 = dtype is not torch.float32 and has_fp8(device)
+
+    def quantized_linear(
+        self, weight: Quantized, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> Linear:
+        project = quantized_product(weight, self.device, self.dtype, self.multiplies_fp8)
+        bias, activate = None if bias is None else self.place(bias), ACTIVATIONS[activation]
+        return with_residual(lambda x: activate(project(x) if bias is None else project(x) + bias))
+
     def gated_linear(
         self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
-        both, width = self.fused_linear([gate, up], bias), len(gate)
-        columns, each = min(padded(width), ROW_VALUES), rows_at_once(width)
-
-        def project(x: Tensor) -> Tensor:
-            out = x.new_empty(len(x), width)
-            grid = -(-len(x) // each), -(-width // columns)
-            rows.gate[grid](both(x), out, len(x), activation, width, each, columns)
-            return out
-
-        return with_residual(project)
+        both = self.fused_linear([gate, up], bias)
+        return with_residual(lambda x: _gate(both(x), activation))
 
     def experts(
         self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
     ) -> RoutedMlps:
+        if any(isinstance(w, Quantized) for e in experts for w in (e.gate, e.up, e.down)):
+            gate, fp8 = partial(_gate, activation=activation), self.multiplies_fp8
+            return QuantizedExperts(experts, gate, routing, self.device, self.dtype, fp8)
         return GroupedExperts(experts, activation, routing, self.device, self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -148,6 +163,15 @@ class TritonKernels(Kernels):
             if dim <= widest:
                 return tile
         raise ConfigError(f"The GPU kernels take attention heads of up to {widest}, not of {dim}.")
+
+
+def _gate(both: Tensor, activation: Activation) -> Tensor:
+    """`both` has each row's gates and then its values."""
+    count, width = len(both), both.shape[1] // 2
+    columns, each = min(padded(width), ROW_VALUES), rows_at_once(width)
+    out, grid = both.new_empty(count, width), (-(-count // each), -(-width // columns))
+    rows.gate[grid](both, out, count, activation, width, each, columns)
+    return out
 
 
 def _rotate_and_store(

@@ -61,3 +61,35 @@ def test_every_kernel_compiles_once_for_all_steps_and_fits_in_shared_memory(dtyp
             assert binary["bytes"] and binary["shared"] <= SHARED_KIB[arch] << 10, binary
             multiplies = binary["kernel"] in MULTIPLYING and dtype != "float32"
             assert binary["tensor_cores"] == multiplies, binary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "model", "products", "in_fp8", "left_to_torch"),
+    [
+        # A linear layer has a binary for decode and one for prefill. Experts have one for gate and
+        # up, and one for down.
+        ("bfloat16", "usual_formats", 6, 4, 0),
+        pytest.param("float16", "usual_formats", 6, 4, 0, marks=pytest.mark.exhaustive),
+        pytest.param("float32", "usual_formats", 6, 0, 0, marks=pytest.mark.exhaustive),
+        pytest.param("float16", "other_formats", 10, 0, 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_quantised_products_compile_and_fp8_is_native_from_sm_89(
+    dtype, model, products, in_fp8, left_to_torch, tmp_path
+):
+    shared_kib = SHARED_KIB | {"89": 99}
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.ahead_of_time"]
+        + [f"{arch}:{dtype}:{model}" for arch in shared_kib],
+        cwd=ROOT,
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+    )
+    binaries = list(map(json.loads, output.splitlines()))
+    for arch, kib in shared_kib.items():
+        own = [b for b in binaries if b["target"][:2] == arch and "multiply" in b["kernel"]]
+        assert len(own) == products - (0 if arch == "80" else left_to_torch)
+        assert sum(binary["fp8"] for binary in own) == (0 if arch == "80" else in_fp8), own
+        for binary in own:
+            assert binary["bytes"] and binary["shared"] <= kib << 10, binary
+            assert binary["tensor_cores"] == (dtype != "float32"), binary
