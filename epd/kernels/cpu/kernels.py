@@ -12,6 +12,7 @@ from epd.kernels.batch import PagedBatch
 from epd.kernels.cpu.arena import Arena, huge_pages
 from epd.kernels.cpu.matrix import FUSED, PackedExperts, PackedLinear
 from epd.kernels.cpu.program import merge_into_calls
+from epd.kernels.cpu.quantized import QuantizedLinear, can_pack
 from epd.kernels.cpu.structs import address, load_kernels
 from epd.kernels.ops import (
     Attention,
@@ -61,7 +62,7 @@ class NativeKernels(Kernels):
     def linear(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> Linear:
-        if isinstance(weight, Quantized):
+        if isinstance(weight, Quantized) and not can_pack([weight]):
             return self.quantized_linear(weight, bias, activation)
         if activation in FUSED:
             return self._pack([weight], bias, activation)
@@ -71,7 +72,7 @@ class NativeKernels(Kernels):
     def gated_linear(
         self, gate: Weight, up: Weight, bias: Tensor | None = None, activation: Activation = "silu"
     ) -> Linear:
-        if activation in FUSED and isinstance(gate, Tensor) and isinstance(up, Tensor):
+        if activation in FUSED and can_pack([gate, up]):
             return self._pack([gate, up], bias, activation)
         return super().gated_linear(gate, up, bias, activation)
 
@@ -129,22 +130,23 @@ class NativeKernels(Kernels):
     def experts(
         self, experts: Sequence[ExpertWeights], activation: Activation, routing: Routing
     ) -> RoutedMlps:
-        weights = [weight for e in experts for weight in (e.gate, e.up, e.down)]
-        if activation not in FUSED or any(isinstance(weight, Quantized) for weight in weights):
+        packable = all(can_pack([e.gate, e.up]) and can_pack([e.down]) for e in experts)
+        if activation not in FUSED or not packable:
             return super().experts(experts, activation, routing)
         mlps = [
-            (self.gated_linear(e.gate, e.up, None, activation), self.linear(e.down))
+            (self._pack([e.gate, e.up], None, activation), self._pack([e.down], None, "none"))
             for e in experts
         ]
-        return PackedExperts(
-            cast(list[tuple[PackedLinear, PackedLinear]], mlps), routing, self._run_experts
-        )
+        return PackedExperts(mlps, routing, self._run_experts)
 
     def compile(self, ops: Sequence[Op], results: Sequence[Value]) -> Sequence[Op]:
         return merge_into_calls(self._c, ops, results)
 
-    def _pack(self, weights: list[Tensor], bias: Tensor | None, activation: str) -> PackedLinear:
-        return PackedLinear(self._c, self._arena, weights, bias, activation, self._weight_dtype)
+    def _pack(self, weights: list[Weight], bias: Tensor | None, activation: str) -> PackedLinear:
+        if quantized := [weight for weight in weights if isinstance(weight, Quantized)]:
+            return QuantizedLinear(self._c, self._arena, quantized, bias, activation)
+        dense = cast(list[Tensor], weights)
+        return PackedLinear(self._c, self._arena, dense, bias, activation, self._weight_dtype)
 
     def _run_experts(self, mlps: PackedExperts, x: Tensor, router_logits: Tensor) -> Tensor:
         op = Experts(_values(x, router_logits), _values(x), mlps)

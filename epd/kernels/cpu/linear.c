@@ -28,8 +28,9 @@ i64 block_rows(i64 inputs) {
   return MIN(MAX(BLOCK_BYTES / stride_of(inputs) / ROWS * ROWS, FEWEST_ROWS), MOST_ROWS);
 }
 
+// A quantised matrix needs up to five bytes for an input, where a dense one may need only two.
 i64 scratch_bytes(i64 inputs) {
-  return MAX(BLOCK_BYTES, FEWEST_ROWS * stride_of(inputs)) + (inputs / 16 + 2) * 64;
+  return 3 * (MAX(BLOCK_BYTES, FEWEST_ROWS * stride_of(inputs)) + (inputs / 16 + 2) * 64);
 }
 
 void normalise(const float *x, const float *gain, float *y, i64 width, float eps) {
@@ -42,6 +43,7 @@ void normalise(const float *x, const float *gain, float *y, i64 width, float eps
 }
 
 void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch) {
+  if (p->matrix->quantization) return fill_quantized_block(b, p, first, rows, scratch);
   const i64 inputs = p->matrix->inputs, stride = stride_of(inputs);
   float *normed = (float *)(scratch + block_rows(inputs) * stride);
   b->x = (input *)scratch, b->first = first, b->rows = rows;
@@ -129,9 +131,18 @@ INLINE void prefetch_outputs(const Product *p, i64 row, i64 tile) {
   }
 }
 
+static __attribute__((noinline)) void multiply_quantized_tile(const Product *p, const Block *b,
+                                                              i64 tile, const weight *next) {
+  vec y[MOST_ROWS * PANELS] __attribute__((aligned(64)));
+  for (i64 r = 0; r < b->rows; r++) prefetch_outputs(p, b->first + r, tile);
+  sum_quantized_tile(p->matrix, b, tile, next, y);
+  for (i64 r = 0; r < b->rows; r++) finish(p, b->first + r, 1, tile, y + r * PANELS);
+}
+
 // A tile is in the cache after the first pass over it, so the memory bus would idle during the
 // later passes. Instead the first two passes each prefetch half of the next tile.
 void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next) {
+  if (p->matrix->quantization) return multiply_quantized_tile(p, b, tile, next);
   const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
   const weight *w = tile_at(p->matrix, tile);
   for (i64 pass = 0, row = 0; pass < passes; pass++) {

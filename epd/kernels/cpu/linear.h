@@ -13,9 +13,20 @@
 
 enum { PLAIN, GELU_TANH, QUICK_GELU, SILU, SIGMOID };
 
+// What a matrix has besides its values, if it is in one of the formats of quantized.c.
+typedef struct {
+  const void *scales;    // [tile][group][PANELS][LANES]
+  const int8_t *zeros;   // the same, or null for the format's own
+  const int32_t *order;  // stored column k multiplies input order[k]; if null, input k
+  i64 format, scale_type;
+  i64 depth, groups, span, spans_in_group;  // `depth` and `span` count inputs, in multiples of 8
+  i64 tile_bytes;
+} Quantization;
+
 typedef struct {
   const void *weight;
   const float *scale, *bias;  // ordered and padded like the weight's outputs, or null
+  const Quantization *quantization;  // or null, if the weights are of this build's own type
   i64 inputs, outputs, activation;
   i64 gated;  // if so, panels alternate between gate and value: y = activation(gate) * value
 } Matrix;
@@ -42,6 +53,8 @@ INLINE i64 tile_outputs(const Matrix *m) { return PANELS * LANES / (m->gated ? 2
 INLINE i64 tiles_of(const Matrix *m) { return (m->outputs - 1) / tile_outputs(m) + 1; }
 
 INLINE const weight *tile_at(const Matrix *m, i64 tile) {
+  if (m->quantization)
+    return (const weight *)((char *)m->weight + tile * m->quantization->tile_bytes);
   return (const weight *)m->weight + tile * depth_of(m) * PANELS * LANES;
 }
 
@@ -52,6 +65,10 @@ void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch);
 
 // Write one tile's outputs for the block's rows. Meanwhile fetch `next`, this thread's next tile.
 void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next);
+
+// The same two steps for a quantised matrix. The sums, [row][PANELS], still lack the bias.
+void fill_quantized_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch);
+void sum_quantized_tile(const Matrix *m, const Block *b, i64 tile, const void *next, vec *y);
 
 // Whenever this thread waits for the others, it will fetch the start of its share of `m`.
 void prefetch_while_waiting(Team *team, const Matrix *m);

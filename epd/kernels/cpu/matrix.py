@@ -13,7 +13,7 @@ from epd.kernels.ops import Routing
 
 FUSED = {"none": 0, "gelu_tanh": 1, "quick_gelu": 2, "silu": 3, "sigmoid": 4}
 
-_VALUES_AT_ONCE = 1 << 19  # packing copies only so much of a matrix at a time
+VALUES_AT_ONCE = 1 << 19  # packing copies only so much of a matrix at a time
 
 
 class PackedLinear:
@@ -31,8 +31,8 @@ class PackedLinear:
         self._outputs, self._inputs = weights[0].shape
         self._lanes: int = c.panel_width()
         count, depth = len(weights), c.panel_depth()
-        panels = _round_up(self._outputs, c.tile_panels() // count * self._lanes) // self._lanes
-        steps = _round_up(self._inputs, c.panel_step()) // depth
+        panels = round_up(self._outputs, c.tile_panels() // count * self._lanes) // self._lanes
+        steps = round_up(self._inputs, c.panel_step()) // depth
         # The matrices' panels alternate, and zeros pad them to whole tiles.
         self._panels = arena.zeros((panels * count, steps, self._lanes, depth), dtype)
         by_output = panels * count, self._lanes, 1
@@ -42,8 +42,8 @@ class PackedLinear:
             scale = None if self._scale is None else self._scale[own::count]
             _pack(weight, self._panels[own::count], scale)
             if bias is not None and self._bias is not None:
-                _write_by_output(bias.chunk(count)[own][:, None], self._bias[own::count])
-        pointers = self._panels.data_ptr(), address(self._scale), address(self._bias)
+                write_by_output(bias.chunk(count)[own][:, None], self._bias[own::count])
+        pointers = self._panels.data_ptr(), address(self._scale), address(self._bias), None
         self.struct = Matrix(*pointers, self._inputs, self._outputs, FUSED[activation], count == 2)
         self.address = ctypes.addressof(self.struct)
 
@@ -89,23 +89,21 @@ class PackedExperts:
 def _pack(weight: Tensor, panels: Tensor, scales: Tensor | None) -> None:
     """Write `weight`, [out, in], to `panels`. With `scales`, as int8 with a scale for each row."""
     _, steps, lanes, depth = panels.shape
-    at_once = _round_up(_VALUES_AT_ONCE // weight.shape[1] + 1, lanes)
+    at_once = round_up(VALUES_AT_ONCE // weight.shape[1] + 1, lanes)
     for first in range(0, len(weight), at_once):
         rows = weight[first : first + at_once]
         if scales is not None:
             rows = rows.float()
             scale = rows.abs().amax(dim=1, keepdim=True).clamp_(min=1e-30) / 127
-            _write_by_output(scale, scales[first // lanes :])
+            write_by_output(scale, scales[first // lanes :])
             rows = (rows / scale).round_()
         rows = rows.to(panels.dtype)
         if padding := steps * depth - rows.shape[1]:
             rows = F.pad(rows, (0, padding))
-        _write_by_output(
-            rows.unflatten(1, (steps, depth)), panels[first // lanes :].transpose(1, 2)
-        )
+        write_by_output(rows.unflatten(1, (steps, depth)), panels[first // lanes :].transpose(1, 2))
 
 
-def _write_by_output(rows: Tensor, panels: Tensor) -> None:
+def write_by_output(rows: Tensor, panels: Tensor) -> None:
     """Copy `rows`, [output, ...], to the start of `panels`, [panel, lane, ...]."""
     lanes = panels.shape[1]
     whole, rest = divmod(len(rows), lanes)
@@ -114,5 +112,5 @@ def _write_by_output(rows: Tensor, panels: Tensor) -> None:
         panels[whole, :rest] = rows[whole * lanes :]
 
 
-def _round_up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple

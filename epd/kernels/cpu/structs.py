@@ -8,7 +8,15 @@ from torch import Tensor
 
 from epd.kernels.cpu.build import load_library
 
-SOURCES = "attention.c", "delta_rule.c", "experts.c", "flash.c", "linear.c", "program.c"
+SOURCES = (
+    "attention.c",
+    "delta_rule.c",
+    "experts.c",
+    "flash.c",
+    "linear.c",
+    "program.c",
+    "quantized.c",
+)
 
 
 def _fields(pointers: str, integers: str = "", floats: str = "") -> list[tuple[str, type]]:
@@ -31,8 +39,14 @@ class Op(ctypes.Structure):
     _fields_ = _fields("run arguments", "in0 in1 in2 out width cache layer")
 
 
+class Quantization(ctypes.Structure):
+    _fields_ = _fields(
+        "scales zeros order", "format scale_type depth groups span spans_in_group tile_bytes"
+    )
+
+
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("weight scale bias", "inputs outputs activation gated")
+    _fields_ = _fields("weight scale bias quantization", "inputs outputs activation gated")
 
 
 class ProductOp(ctypes.Structure):
