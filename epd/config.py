@@ -58,6 +58,26 @@ def _listed(value: Any) -> Any:
     return value
 
 
+def _named_paths(value: Any) -> Any:
+    """vLLM's list of `NAME=PATH` or of JSON objects with a name and a path, as a mapping."""
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple):
+        return value
+    paths: dict[str, Any] = {}
+    for entry in entries:
+        match json.loads(entry) if isinstance(entry, str) and entry.startswith("{") else entry:
+            case {"name": str(name), "path": path}:
+                pass
+            case str(text) if "=" in text:
+                name, path = text.split("=", 1)
+            case _:
+                raise ValueError(f"{entry!r:.80} is not of the form NAME=PATH")
+        if name in paths:
+            raise ValueError(f"two adapters have the name {name}")
+        paths[name] = path
+    return paths
+
+
 def _dtype(value: Any) -> Any:
     return _DTYPE_ALIASES.get(name := _lower(value), name) if isinstance(value, str) else value
 
@@ -74,6 +94,9 @@ Quantization = Literal[
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 Bytes = Annotated[ByteSize, BeforeValidator(_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
+Word = Annotated[
+    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
+]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
@@ -150,6 +173,12 @@ class Config(_Section):
     )
     quantization: Annotated[Quantization, BeforeValidator(_lower)] | None = None
     max_model_len: Annotated[Count, Field(ge=2)] | None = None
+
+    enable_lora: bool = False
+    lora_modules: Annotated[dict[Word, Word], BeforeValidator(_named_paths)] = {}
+    max_loras: Annotated[Count, Field(le=1024)] = 1
+    max_lora_rank: Annotated[Count, Field(le=1024)] = 16
+    allow_runtime_lora_updating: bool = False
 
     topology: str = "1E1P1D"
     roles: dict[Role, RoleConfig] = {}
@@ -230,6 +259,14 @@ class Config(_Section):
                 raise ValueError(
                     f"{role} has a fraction of a GPU, and tensor parallelism needs whole ones"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora, which --enable-lora sets")
+        if (base := self.served_model_name or self.model) in self.lora_modules:
+            raise ValueError(f"lora_modules: {base} is the base model's name")
         return self
 
     @property

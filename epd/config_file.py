@@ -127,7 +127,7 @@ def _section(
     values: dict[str, Any] = {}
     for name, value in node.value:
         key = str(name.value).strip()
-        if above[-1:] != ("resources",):  # those names are the cluster's own
+        if above[-1:] not in (("resources",), ("lora_modules",)):  # those names are the user's own
             key = key.lower().lstrip("-").replace("-", "_")
         where, line = _folded((*above, key)), name.start_mark.line + 1
         if id(name) in own:

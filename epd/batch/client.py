@@ -5,7 +5,7 @@ import base64
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,12 +29,19 @@ class Client:
         shares_files: bool = False,
         patience_seconds: float = 120,
         pause_seconds: float = 1,
+        adapters: Collection[str] = (),
+        lora: str | None = None,
     ) -> None:
-        """With `shares_files` the server reads a folder's files itself."""
+        """With `shares_files` the server reads a folder's files itself.
+
+        `lora` answers each entry that does not name one of the server's `adapters` itself.
+        """
         self._connect = connect
         self._shares_files = shares_files
         self._patience_seconds = patience_seconds
         self._pause_seconds = pause_seconds
+        self._adapters = adapters
+        self._lora = lora
         self._idle: list[httpx.AsyncClient] = []
 
     async def answer(self, request: FileRequest | JsonRequest) -> Outcome:
@@ -62,6 +69,8 @@ class Client:
             self._idle.append(http)
 
     async def _send(self, request: JsonRequest) -> Outcome:
+        if model := request.model if request.model in self._adapters else self._lora:
+            request = replace(request, body=_with_model(request.body, model))
         tries, headers = 0, {"content-type": "application/json"}
         async with self._connection() as http:
             while True:
@@ -110,6 +119,11 @@ class Client:
             {"reasoning_effort": question.reasoning_effort} if question.reasoning_effort else {}
         )
         return json.dumps({"messages": [message], **sampling, **effort}).encode()
+
+
+def _with_model(body: bytes, model: str) -> bytes:
+    """`body` is a JSON object without a model. It may be too large to parse again."""
+    return b"".join([b'{"model": ', json.dumps(model).encode(), b", " * (body != b"{}"), body[1:]])
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

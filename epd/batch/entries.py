@@ -29,6 +29,7 @@ class FileRequest:
 class JsonRequest:
     route: str
     body: bytes = field(repr=False)
+    model: str | None = None  # as its line has it; it is sent only if it names a served adapter
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,11 @@ from epd.errors import ConfigError
 CHAT_ROUTE = "/v1/chat/completions"
 
 _ROUTES = (CHAT_ROUTE, "/v1/completions")
-_NOT_SENT = ("model", "stream", "stream_options")  # one model answers, and its answer is one row
+_NOT_SENT = (
+    "model",
+    "stream",
+    "stream_options",
+)  # the client picks the model; an answer is one row
 _EXAMPLE = '{"custom_id": "a", "body": {"messages": [...]}}'
 _LINES_TO_RECOGNISE = 20
 
@@ -97,4 +101,5 @@ def _request(fields: Json) -> JsonRequest:
         raise ValueError(f"its url must be {' or '.join(_ROUTES)}.")
     if not isinstance(body, dict):
         raise ValueError("it needs a body, which is a JSON object.")
-    return JsonRequest(route, json.dumps({k: body[k] for k in body if k not in _NOT_SENT}).encode())
+    sent, model = {key: body[key] for key in body if key not in _NOT_SENT}, body.get("model")
+    return JsonRequest(route, json.dumps(sent).encode(), model if isinstance(model, str) else None)

@@ -22,7 +22,9 @@ _MOST_CONNECTIONS = 512  # within the usual limit on open files
 _TIMEOUT = httpx.Timeout(60, read=None)  # an answer takes as long as the queue before it
 
 
-def run_at(base: str, api_key: str | None, model: str | None, of_folder: bool, job: Job) -> None:
+def run_at(
+    base: str, api_key: str | None, model: str | None, lora: str | None, of_folder: bool, job: Job
+) -> None:
     headers = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
     tls = httpx.create_ssl_context()  # slow to make, and safe to share
     connect = partial(
@@ -35,7 +37,8 @@ def run_at(base: str, api_key: str | None, model: str | None, of_folder: bool, j
                 cluster, models = (await http.get("/cluster")).json(), await http.get("/v1/models")
             if "error" in cluster:
                 raise Unavailable(cluster["error"]["message"])
-            served, topology = models.json()["data"][0]["id"], cluster["topology"]
+            served, *adapters = (card["id"] for card in models.json()["data"])
+            topology = cluster["topology"]
             replicas = max(Counter(w["role"] for w in cluster["workers"] if not w["rank"]).values())
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise Unavailable(
@@ -43,14 +46,21 @@ def run_at(base: str, api_key: str | None, model: str | None, of_folder: bool, j
             ) from None
         if model not in (None, served):
             raise ConfigError(f"{base} serves {served}, not {model}. Leave out MODEL or --url.")
+        if lora and lora not in adapters:
+            raise ConfigError(
+                f"{base} has no adapter {lora}. It has {', '.join(adapters) or 'none'}."
+            )
         if of_folder and "E" not in topology:
             raise _needs_a_tower(served)
-        await job(Client(connect), min(_ENTRIES_A_REPLICA * replicas, _MOST_CONNECTIONS))
+        client = Client(connect, adapters=adapters, lora=lora)
+        await job(client, min(_ENTRIES_A_REPLICA * replicas, _MOST_CONNECTIONS))
 
     asyncio.run(run())
 
 
-def run_here(config: "Config", on_started: Callable[[], None], of_folder: bool, job: Job) -> None:
+def run_here(
+    config: "Config", on_started: Callable[[], None], lora: str | None, of_folder: bool, job: Job
+) -> None:
     """Start workers, and call the server's application in this process, without a socket."""
     import uvloop
 
@@ -59,6 +69,9 @@ def run_here(config: "Config", on_started: Callable[[], None], of_folder: bool, 
     from epd.server.gate import Admission
 
     config = config.model_copy(update={"api_key": None})
+    if lora:  # a name of the config's `lora_modules`, or else a path
+        modules = {lora: lora} | config.lora_modules
+        config = config.model_copy(update={"enable_lora": True, "lora_modules": modules})
 
     async def run() -> None:
         async with deployment.running() as supervisor:
@@ -67,7 +80,8 @@ def run_here(config: "Config", on_started: Callable[[], None], of_folder: bool, 
             transport = httpx.ASGITransport(app)
             connect = partial(httpx.AsyncClient, base_url="http://epd", transport=transport)
             entries = 2 * config.max_num_seqs * max(config.replicas.values())
-            await job(Client(connect, shares_files=True), min(entries, config.max_queued_requests))
+            client = Client(connect, shares_files=True, adapters=config.lora_modules, lora=lora)
+            await job(client, min(entries, config.max_queued_requests))
 
     spec = DeploymentSpec(config)
     if of_folder and not spec.family.has_tower:

@@ -38,6 +38,10 @@ def batch(
         float | None, Option(min=0, max=2, help="For a folder. [default: 0, which is greedy]")
     ] = None,
     reasoning_effort: options.ReasoningEffort = None,
+    lora: Annotated[
+        str | None, Option(help="A LoRA adapter's folder or hub name; with --url, its name there.")
+    ] = None,
+    max_lora_rank: options.MaxLoraRank = None,
     max_concurrency: Annotated[
         int | None, Option(min=1, help="Requests in flight. [default: 128 per replica]")
     ] = None,
@@ -123,11 +127,11 @@ def _runner(source: Path, flags: dict[str, Any]) -> "Callable[[Job], None]":
         _refuse(flags, ("config_file", *own), "is set where the server starts, and not with --url")
         stop_on_signals()
         server = base_of(flags["url"]), flags.get("api_key"), flags.get("model")
-        return partial(run_at, *server, source.is_dir())
+        return partial(run_at, *server, flags.get("lora"), source.is_dir())
     if source.is_dir():  # epd writes every URL itself, and a symlink may lead anywhere
         settings["allowed_local_media_path"] = "/"
     config = command_config(flags.get("config_file"), **settings)
-    return partial(run_here, config, stop_on_signals, source.is_dir())
+    return partial(run_here, config, stop_on_signals, flags.get("lora"), source.is_dir())
 
 
 def _refuse(flags: dict[str, Any], names: tuple[str, ...], reason: str) -> None:

@@ -58,6 +58,7 @@ AllowedMediaDomains = Annotated[
     list[str] | None, Option(help="Fetch media from these hosts alone, private ones too.")
 ]
 AllowedLocalMediaPath = Annotated[str | None, Option(help="The folder that file:// URLs may name.")]
+MaxLoraRank = Annotated[int | None, Option(help="The highest rank of an adapter. [default: 16]")]
 ApiKey = Annotated[
     str | None, Option(envvar="EPD_API_KEY", show_envvar=True, help="The key that clients send.")
 ]

@@ -36,6 +36,22 @@ def serve(
     chat_template: options.ChatTemplate = None,
     reasoning_parser: options.ReasoningParser = None,
     tool_call_parser: options.ToolCallParser = None,
+    enable_lora: Annotated[bool, Option("--enable-lora", help="Serve LoRA adapters.")] = False,
+    lora_modules: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH...", help="Adapters: PEFT folders, or names on the hub."),
+    ] = None,
+    max_loras: Annotated[int | None, Option(help="Adapters in one batch. [default: 1]")] = None,
+    max_lora_rank: options.MaxLoraRank = None,
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        Option(
+            "--allow-runtime-lora-updating",
+            envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+            show_envvar=True,
+            help="Let clients load and unload adapters.",
+        ),
+    ] = False,
     api_key: options.ApiKey = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible endpoint.
@@ -43,7 +59,7 @@ def serve(
     \b
     Example: epd serve --topology 2E1P1D --port 8001
     """
-    flags = dict(locals())
+    flags = {name: None if value is False else value for name, value in locals().items()}
     import uvloop
 
     from epd.cli.greeting import greeting

@@ -1,7 +1,7 @@
 """Put a deployment together from a config: the model, Ray, the router and the launcher."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 
@@ -12,8 +12,10 @@ from epd.cluster.supervisor import Launcher, Supervisor
 from epd.config import Config
 from epd.errors import ConfigError
 from epd.frontend.planner import Planner
+from epd.models.adapter import read_adapter
 from epd.models.hub import open_model
 from epd.models.quantization.checks import check_flag
+from epd.router.adapters import ServedAdapter
 from epd.router.pixels import PixelSource
 from epd.router.router import Router
 
@@ -38,6 +40,10 @@ class DeploymentSpec:
                 f"max_model_len is {self.context:,}, above the model's own {decoder.context:,}."
             )
         self.planner = Planner(self.family, config)
+        self.adapters = {
+            name: ServedAdapter(path, read_adapter(path, self.family, config.max_lora_rank))
+            for name, path in config.lora_modules.items()
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +51,15 @@ class Deployment:
     config: Config
     router: Router
     launcher: Launcher
+    adapters: Mapping[str, ServedAdapter]  # those of `lora_modules`
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Supervisor]:
         """Start the workers. Use this once, in the event loop that will serve."""
         with closing(self.router), closing(Supervisor(self.router, self.launcher)) as supervisor:
             await supervisor.scale(self.config.topology)
+            for name, each in self.adapters.items():
+                await self.router.adapters.load(name, each.path, each.adapter)
             yield supervisor
 
 
@@ -63,4 +72,5 @@ def deploy(spec: DeploymentSpec) -> Iterator[Deployment]:
             use_interface(config.network_interface)
             pixels = PixelSource(planner.items, config)
         with closing(pixels), closing(RayLauncher(config, pixels.agents)) as launcher:
-            yield Deployment(config, Router(planner, pixels, spec.context, config), launcher)
+            router = Router(planner, pixels, spec.context, config)
+            yield Deployment(config, router, launcher, spec.adapters)

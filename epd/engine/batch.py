@@ -1,7 +1,7 @@
 """A step's chunks as the runner's input, and the runner's logits as tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +15,7 @@ from epd.engine.scheduler import Chunk
 from epd.errors import RequestError
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import guarded
+from epd.kernels.lora_slots import LoraSlots
 
 # For each sequence that samples: a token for each of its rows of logits, or why there is none.
 StepResults = dict[Sequence, list[Sampled] | RequestError]
@@ -81,6 +82,14 @@ class ScheduledBatch:
         step = StepInput(slices, token_ids, list(media), logit_rows, positions, copies, carried)
         own = [states[chunk.sequence] for chunk in chunks]
         return ScheduledBatch(chunks, step, list(media.values()), own, previous)
+
+    def step_with(self, lora: LoraSlots | None) -> StepInput:
+        """`step`, with the slot of each row's adapter and the adapters that no slot holds yet."""
+        if lora is None:
+            return self.step
+        slots, loads = lora.assign([chunk.sequence.request.lora for chunk in self.chunks])
+        by_row = np.repeat(np.array(slots, np.float32), [chunk.length for chunk in self.chunks])
+        return replace(self.step, lora_slots=by_row[:, None], lora_loads=loads)
 
     def sample(self, logits: Tensor) -> InflightBatch:
         """Queue the draws. Penalties and grammars need the previous step's tokens for that."""

@@ -26,6 +26,7 @@ from epd.engine.scheduler import Chunk, Scheduler
 from epd.engine.stats import EngineStats, end_phase
 from epd.errors import EpdError, OutOfMemory, Preempted, RequestError, WorkerLost
 from epd.kernels.device import guarded, upload
+from epd.protocol.lora import Adapter, held
 from epd.protocol.messages import Failed, Job, Token
 
 # Gives a context in which the worker's lock is not held. A failure within it becomes an EpdError.
@@ -40,10 +41,12 @@ class Engine:
         grammars: GrammarCompiler,
         embeddings: Tensor | None,
         runs_ahead: bool = False,
+        adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
         """`embeddings` is the table whose rows `supply_embeddings` names.
 
         `runs_ahead` is for a GPU: each step is then launched before the last one's tokens are read.
+        `adapters` has the worker's LoRA adapters by their digest, and may change between calls.
         """
         self.cache = scheduler.cache
         self.runner = runner
@@ -54,6 +57,7 @@ class Engine:
         self._embeddings = embeddings
         self._emit = self.outputs.append
         self._runs_ahead = runs_ahead
+        self._adapters = {} if adapters is None else adapters
         self._requests: dict[str, Request] = {}
         self._states: dict[Sequence, SamplingState] = {}
         self._inflight: InflightBatch | None = None  # launched, and its tokens not read yet
@@ -76,6 +80,7 @@ class Engine:
     ) -> None:
         """Queue a request, which `Admitted` answers. The positions are for a model with MRoPE."""
         request = Request(request_id, job, remote_prefill)
+        request.lora = held(self._adapters, job.prompt.lora)
         request.position_ids, request.position_delta = position_ids, position_delta
         if self.runner.decoder.config.bidirectional and not remote_prefill:
             request.bidirectional = tuple(span for item in job.prompt.items for span in item.spans)
@@ -206,7 +211,8 @@ class Engine:
             if batch.embedding_rows and self._embeddings is not None:
                 embeddings = self._embeddings[upload(batch.embedding_rows, device)]
             sampled = batch.previous.output.tokens if batch.previous else None
-            return batch.sample(self.runner.lead(batch.step, embeddings, sampled))
+            step = batch.step_with(self.runner.decoder.lora)
+            return batch.sample(self.runner.lead(step, embeddings, sampled))
 
     def _update(self, chunk: Chunk, result: list[Sampled] | RequestError | None) -> None:
         sequence, request = chunk.sequence, chunk.sequence.request

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from epd.kernels.batch import PagedBatch, SequenceSlice, tables_of
 from epd.kernels.device import upload
+from epd.kernels.lora_slots import NO_SLOT
 from epd.kernels.ops import Cache
 from epd.layers.decoder import Decoder
 from epd.layers.graph import ModelInput
@@ -59,6 +60,7 @@ class CudaGraphRunner:
             name: zeros(self.most, graphs.table_width).fill_(len(pool) - 1)
             for name, pool in pools.items()
         }
+        self._lora_slots = zeros(self.most, 1, dtype=torch.float32).fill_(NO_SLOT)
         self._owners = torch.arange(self.most, device=device)
         self._logits = zeros(self.most, config.vocab_size, dtype=torch.float32)
         # The largest graph is captured first, so that the others fit into the memory that it used.
@@ -69,6 +71,7 @@ class CudaGraphRunner:
         slices: Mapping[str, Sequence[SequenceSlice]],
         token_ids: Tensor,
         positions: NDArray[np.int64] | None,
+        lora_slots: NDArray[np.float32] | None,
     ) -> Tensor:
         """The logits of `slices`, which have a token each. The next call overwrites them."""
         count = len(token_ids)
@@ -84,6 +87,10 @@ class CudaGraphRunner:
             self._tables[name][:size, : tables.shape[1]] = upload(tables, self._device)
         self._places.copy_(upload(places, self._device))
         self._token_ids[:count] = token_ids  # a padding row keeps some earlier, valid token
+        if lora_slots is not None:
+            self._lora_slots[:count] = upload(lora_slots, self._device, np.float32)
+        elif self._decoder.lora:
+            self._lora_slots.fill_(NO_SLOT)
         self._replays[size]()
         return self._logits[:count]
 
@@ -92,5 +99,5 @@ class CudaGraphRunner:
         for name, pool in self._pools.items():
             buffers = self._tables[name][:size], self._owners[:size], places[0]
             caches[name] = Cache(pool, PagedBatch(self._slices[name][:size], self._device, buffers))
-        step = ModelInput(self._token_ids[:size], places[-3:].T)
+        step = ModelInput(self._token_ids[:size], places[-3:].T, None, self._lora_slots[:size])
         self._logits[:size] = self._decoder(step, caches, None)

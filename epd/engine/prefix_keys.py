@@ -17,6 +17,8 @@ class PrefixKeys:
 
     def __init__(self, prompt: Prompt) -> None:
         self._root = blake3(prompt.cache_salt.encode(errors="surrogatepass")).digest(16)
+        if prompt.lora:  # as a key, so that no salt can stand for an adapter
+            self._root = blake3(prompt.lora.encode(), key=self._root * 2).digest(16)
         self._keys: list[bytes] = []
         self._items: dict[int, list[str]] = {}  # the hashes of the items in each block
         for item in prompt.items:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from epd.engine.block_table import BlockTable
 from epd.engine.prefix_keys import PrefixKeys
+from epd.protocol.lora import Adapter
 from epd.protocol.messages import Job
 from epd.protocol.prompt import Span
 
@@ -39,6 +40,7 @@ class Request:
     # One sequence until the first token. Then it forks into one for each unfinished choice.
     sequences: list["Sequence"] = field(default_factory=list)
 
+    lora: Adapter | None = None
     position_ids: NDArray[np.int64] | None = None  # with MRoPE, the prompt's: [token, 3]
     position_delta: int = 0  # with MRoPE, what later tokens add to their index
     embedding_rows: dict[int, int] = field(default_factory=dict)  # by a placeholder's index

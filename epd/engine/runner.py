@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from epd.kernels.ops import Cache
 from epd.layers.decoder import Decoder
 from epd.layers.graph import MediaRows, ModelInput
 from epd.layers.ranks import Topic
+from epd.protocol.lora import Adapter
 
 _PAGE_BYTES = 4096
 
@@ -33,6 +34,8 @@ class StepInput:
     copies: Sequence[tuple[str, int, int]] = ()  # group, source and target block; made first
     # Rows whose token the host has not seen yet, each with its place among the last step's tokens.
     carried: Sequence[tuple[int, int]] = ()
+    lora_slots: NDArray[np.float32] | None = None  # [row, 1]; by default no row has an adapter
+    lora_loads: Mapping[int, Adapter] = field(default_factory=dict)  # by slot; made first
 
 
 class Runner:
@@ -65,11 +68,13 @@ class Runner:
         """
         for group, source, target in step.copies:
             self.pools[group][target] = self.pools[group][source]
+        if self.decoder.lora:
+            self.decoder.lora.load(step.lora_loads)
         token_ids, count = self._token_ids(step, sampled), len(step.token_ids)
         rows = None if list(step.logit_rows) == list(range(count)) else step.logit_rows
         is_decode = embeddings is None and all(len(s) == count for s in step.slices.values())
         if self._graphs and is_decode and count <= self._graphs.most:
-            logits = self._graphs(step.slices, token_ids, step.positions)
+            logits = self._graphs(step.slices, token_ids, step.positions, step.lora_slots)
             return logits if rows is None else logits[upload(rows, self._device)]
         caches = {
             name: Cache(pool, PagedBatch(step.slices[name], self._device))
@@ -83,7 +88,10 @@ class Runner:
         if embeddings is not None:
             media_rows = upload(step.media_rows, self._device)
             media = MediaRows(media_rows, self._ranks.broadcast(embeddings))
-        return self.decoder(ModelInput(token_ids, positions, media), caches, rows)
+        slots = (
+            None if step.lora_slots is None else upload(step.lora_slots, self._device, np.float32)
+        )
+        return self.decoder(ModelInput(token_ids, positions, media, slots), caches, rows)
 
     def lead(self, step: StepInput, embeddings: Tensor | None, sampled: Tensor | None) -> Tensor:
         """`forward`, for rank 0."""

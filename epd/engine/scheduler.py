@@ -49,11 +49,13 @@ class Scheduler:
         max_sequences: int,
         max_step_tokens: int,
         proposer: Proposer | None = None,
+        max_loras: int | None = None,
     ) -> None:
         self.cache = cache
         self.max_step_tokens = max_step_tokens
         self._max_sequences = max_sequences
         self._proposer = proposer
+        self._max_loras = max_loras
         self._waiting: list[Sequence] = []  # both in order of priority
         self._admitted: list[Sequence] = []
 
@@ -157,7 +159,8 @@ class Scheduler:
 
     def _running(self) -> list[Sequence]:
         """A request may have more choices than the limit. The later ones wait for the earlier."""
-        return [s for s in self._admitted[: self._max_sequences] if s.is_running]
+        running = [s for s in self._admitted[: self._max_sequences] if s.is_running]
+        return _within_loras(running, self._max_loras) if self._max_loras else running
 
     def _furthest(self, sequence: Sequence) -> int:
         """The end of the largest chunk that the sequence could get in this step."""
@@ -196,6 +199,16 @@ class Scheduler:
 
 def _priority(sequence: Sequence) -> tuple[int, float]:
     return sequence.request.job.priority
+
+
+def _within_loras(sequences: list[Sequence], most: int) -> list[Sequence]:
+    """Those of the base model and of the first `most` adapters. The others keep their blocks.
+
+    The oldest sequence always runs, so no adapter starves, and none holds up the base model.
+    """
+    digests = [sequence.request.job.prompt.lora for sequence in sequences]
+    chosen = {None, *list(dict.fromkeys(filter(None, digests)))[:most]}
+    return [s for s, digest in zip(sequences, digests, strict=True) if digest in chosen]
 
 
 def _cut_for_snapshots(sequence: Sequence, end: int) -> int:

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 
 from epd.config import Config
 from epd.engine.sampling.grammar import Vocabulary
-from epd.errors import ConfigError, HandoverError, MissingItem, PlaceholderMismatch, RequestError
+from epd.errors import (
+    ConfigError,
+    EmbeddingMismatch,
+    HandoverError,
+    KvMismatch,
+    MissingItem,
+    PlaceholderMismatch,
+    RequestError,
+)
 from epd.frontend.answer import TextOptions
 from epd.frontend.defaults import Defaults
 from epd.frontend.grammars import grammar_of
@@ -15,10 +23,12 @@ from epd.frontend.query import Chat, Query, Text, Thinking, Tokens
 from epd.frontend.template import Template
 from epd.frontend.tokenizer import PromptTokenizer
 from epd.media.guard import Guard
+from epd.media.hashing import adapted_hash
 from epd.media.items import Item, Items
 from epd.models.family import Family
 from epd.models.mrope import mrope_positions
 from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.lora import digest_of, tower_digest_of
 from epd.protocol.prompt import MediaItem, Prompt, Span
 from epd.protocol.sampling import Sampling
 
@@ -48,7 +58,7 @@ class Planner:
         )
         self.items = Items(family, config, Guard(config))
         self.defaults = Defaults(family)
-        self._family = family
+        self.family = family
         self._options = config.mm_processor_kwargs
         self._prompt_tokenizer = PromptTokenizer(family, self.template, self.parsers)
         added = self.tokenizer.get_added_tokens_decoder()
@@ -56,6 +66,7 @@ class Planner:
         self._eos_ids = family.checkpoint.eos_token_ids()
 
     async def plan(self, query: Query, context: int) -> Plan:
+        _check_lora(query)
         grammar = query.grammar
         if (structured := query.sampling.structured_outputs) is not None:
             grammar = await asyncio.to_thread(grammar_of, structured, self.vocabulary)
@@ -68,15 +79,16 @@ class Planner:
             grammar = thought.before_grammar(grammar, self._eos_ids, _may_think(query))
         sampling = self.defaults.complete(query.sampling, grammar, prompt, context, _param(query))
         params = query.params or DisaggregatedParams()
-        params = replace(params, multimodal_hashes=prompt.hashes)
-        if self._family.decoder.uses_mrope and prompt.items:
+        lora = tower_digest_of(query.lora) if prompt.items else None  # prefill adds the KV's
+        params = replace(params, multimodal_hashes=prompt.hashes, lora_digest=lora)
+        if self.family.decoder.uses_mrope and prompt.items:
             params = await asyncio.to_thread(_with_positions, params, prompt, query)
         options = TextOptions(None if query.raw_output else thought, self._skipped_ids(query))
         return Plan(prompt, sampling, params, media, options)
 
     async def prompt(self, query: Query, context: int) -> tuple[Prompt, dict[str, Item]]:
         written, param = query.prompt, _param(query)
-        self._family.check_options(query.media_options)
+        self.family.check_options(query.media_options)
         # Text that would not fit even as the longest tokens is refused before it is tokenised.
         if (characters := _characters(written)) > context * self._prompt_tokenizer.longest_token:
             raise RequestError(
@@ -85,6 +97,8 @@ class Planner:
                 param,
             )
         items = await self.items.plan(written.sources, query.media_options.over(self._options))
+        if lora := tower_digest_of(query.lora):
+            items = [replace(item, mm_hash=adapted_hash(item.mm_hash, lora)) for item in items]
         if isinstance(written, Tokens):
             self.defaults.check_tokens(written.ids, param)
             ids = list(map(int, written.ids))
@@ -103,12 +117,30 @@ class Planner:
             located = _locate_handed_over(query.params, media, places)
         else:
             located = _locate([_unplaced(item) for item in items], places)
-        return Prompt(tuple(ids), located, query.cache_salt), media
+        return Prompt(tuple(ids), located, query.cache_salt, digest_of(query.lora)), media
 
     def _skipped_ids(self, query: Query) -> frozenset[int] | None:
         if not query.tool_markers or not query.sampling.skip_special_tokens:
             return None
         return frozenset(i for i, text in self._special.items() if text not in query.tool_markers)
+
+
+def _check_lora(query: Query) -> None:
+    """KV belongs to one adapter. Embeddings do only if that adapter touches the tower."""
+    if not (params := query.params):
+        return
+    own, what = digest_of(query.lora), "KV is"
+    suitable = [own]
+    if params.request_type != "generation_only":
+        suitable, what = [own, tower_digest_of(query.lora)], "embeddings are"
+        if not params.multimodal_hashes:
+            return
+    if params.lora_digest not in suitable:
+        theirs, ours = (
+            f"the LoRA adapter {d}" if d else "the base model" for d in (params.lora_digest, own)
+        )
+        error = KvMismatch if params.request_type == "generation_only" else EmbeddingMismatch
+        raise error(f"The {what} of {theirs}, but the request is for {ours}.")
 
 
 def _may_think(query: Query) -> bool:

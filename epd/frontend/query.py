@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from epd.media.items import Source
 from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.lora import Adapter
 from epd.protocol.media import MediaOptions
 from epd.protocol.sampling import SamplingParams
 
@@ -93,3 +94,4 @@ class Query:
     params: DisaggregatedParams | None = None  # from a program that drives the stages itself
     raw_output: bool = False  # the thought stays in the text
     tool_markers: tuple[str, ...] = ()  # stay in the text for a tool parser, even if special
+    lora: Adapter | None = None

@@ -72,6 +72,16 @@ class Routing:
     scales: Tensor | None = None  # [expert], a last factor on each expert's weight
 
 
+@dataclass(frozen=True, slots=True)
+class LoraWeights:
+    """Every slot's adapter for one product. Each module that the product fuses is a part."""
+
+    a: Tensor  # [part, slot, max_rank, inputs], with zeros beyond an adapter's rank
+    b: Tensor  # [slot, max_rank, outputs]
+    ranks: Tensor  # [part, slot], on the host; 0 if the slot's adapter leaves the part alone
+    starts: tuple[int, ...]  # each part's first output, and then the number of outputs
+
+
 class CacheLayer(NamedTuple):
     """Where a layer's cache lies: `pools[group][:, :, layer]`."""
 
@@ -116,6 +126,18 @@ class Product(Op):
 
     linear: Linear
     norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lora(Op):
+    """`activation(y + B A x)`, where `y` is the base model's product of `x`, and is overwritten.
+
+    The inputs are `x`, `y` and each row's slot in float32, which is -1 for the base model.
+    """
+
+    weights: LoraWeights
+    activation: str
+    gated: bool  # if so, the activation of a row's first half multiplies its second half
 
 
 @dataclass(frozen=True, slots=True, eq=False)

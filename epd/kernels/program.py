@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from epd.kernels.lora import run_lora
 from epd.kernels.ops import (
     Add,
     Attention,
@@ -13,6 +14,7 @@ from epd.kernels.ops import (
     Call,
     DeltaRule,
     Experts,
+    Lora,
     Multiply,
     Norm,
     Op,
@@ -52,6 +54,8 @@ class Program:
                 return [kernels.delta_rule(x, op.weights, pool[:, :, layer], batch)]
             case Experts():
                 return [op.mlps(x, *rest)]
+            case Lora():
+                return [run_lora(op, x, *rest)]
             case Norm():
                 return [kernels.rms_norm(x.view(-1, len(op.gain)), op.gain, op.eps).view(x.shape)]
             case Add():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.delta_rule import delta_rule
+from epd.kernels.lora_slots import LoraSlots
 from epd.kernels.ops import (
     AttentionOptions,
     DeltaRuleWeights,
@@ -65,6 +66,7 @@ class Kernels:
         self.compute = dtype
         # A tower calls this between its products, so that the worker can adjust its thread count.
         self.pace: Callable[[], None] = lambda: None
+        self.tower_lora: LoraSlots | None = None  # if set, a tower's products take its adapters
 
     def place(self, weight: Tensor) -> Tensor:
         """A small weight, such as a norm's, ready to combine with activations."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from epd.kernels import ops
 from epd.kernels.device import upload
+from epd.kernels.lora_slots import LoraSlots
 from epd.kernels.ops import Cache, Caches
 from epd.kernels.program import Program
 from epd.kernels.reference import Kernels
@@ -22,11 +23,17 @@ class Decoder:
     """Each tensor-parallel rank holds a share of every matrix, and of the vocabulary."""
 
     def __init__(
-        self, config: DecoderConfig, weights: Weights, kernels: Kernels, ranks: Ranks
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        kernels: Kernels,
+        ranks: Ranks,
+        lora: LoraSlots | None = None,
     ) -> None:
         self.config = config
         self.kernels = kernels
         self.ranks = ranks
+        self.lora = lora
         body = weights.under("model.language_model")
         shape = config.vocab_size, config.width
         tokens = ranks.share(config.vocab_size)
@@ -40,7 +47,7 @@ class Decoder:
         del table  # it maps the file, whose pages count as this process's while it does
         self._norm = kernels.place(config.norm.gain(body, "norm", config.width))
 
-        graph = Graph(kernels, ranks)
+        graph = Graph(kernels, ranks, lora)
         x, *features = graph.inputs(self._embed, *[config.width] * (1 + config.deepstack))
         self._hidden = config.emit(graph, body, x, features)
         self._input_functions = graph.input_functions

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from epd.kernels import ops
+from epd.kernels.lora_slots import NO_SLOT, LoraSlots
 from epd.kernels.ops import CacheLayer, Op, Value
 from epd.kernels.reference import Activation, ExpertWeights, Kernels
 from epd.layers.linear import linear
+from epd.layers.lora import adapted_product
 from epd.layers.matrix import Matrix
 from epd.layers.ranks import Ranks
 from epd.layers.rope import Rope
@@ -33,18 +35,20 @@ class ModelInput:
     token_ids: Tensor
     positions: Tensor  # [row, 1], or with MRoPE [row, 3]
     media: MediaRows | None = None
+    lora_slots: Tensor | None = None  # [row, 1] in float32; by default no row has an adapter
 
 
 InputFunction = Callable[[ModelInput], Sequence[Tensor]]
 
 
 class Graph:
-    def __init__(self, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(self, kernels: Kernels, ranks: Ranks, lora: LoraSlots | None = None) -> None:
         self.kernels = kernels
         self.ranks = ranks
         self.ops: list[Op] = []
         self.input_functions: list[tuple[InputFunction, tuple[Value, ...]]] = []
         self._rotations: dict[Rope, tuple[Value, ...]] = {}
+        self._lora = (lora, self.inputs(_lora_slots, 1)[0]) if lora else None
 
     def inputs(self, function: InputFunction, *widths: int) -> tuple[Value, ...]:
         """Values that torch computes from the step's input, before the first operation.
@@ -81,15 +85,10 @@ class Graph:
 
     def linear(self, x: Value, *matrices: Matrix, activation: Activation = "none") -> Value:
         """Several `matrices` are fused: their outputs lie side by side."""
-        matrix = Matrix.fuse(*matrices)
-        return self._emit(
-            ops.Product, [x], matrix.outputs, linear(self.kernels, matrix, activation)
-        )
+        return self._product(x, Matrix.fuse(*matrices), activation, None)
 
     def gated_linear(self, x: Value, gate: Matrix, up: Matrix, activation: Activation) -> Value:
-        return self._emit(
-            ops.Product, [x], gate.outputs, linear(self.kernels, gate, activation, up)
-        )
+        return self._product(x, gate, activation, up)
 
     def row_parallel_linear(self, x: Value, matrix: Matrix) -> Value:
         """The whole product, where each rank's `x` is its equal share of `matrix`'s inputs."""
@@ -155,6 +154,16 @@ class Graph:
         """Any torch function of `inputs`. On a CPU it splits the one call into C in two."""
         return self._emit(ops.Call, inputs, width, lambda _, tensors: [function(*tensors)])
 
+    def _product(
+        self, x: Value, matrix: Matrix, activation: Activation, up: Matrix | None
+    ) -> Value:
+        if not self._lora:
+            project = linear(self.kernels, matrix, activation, up)
+            return self._emit(ops.Product, [x], matrix.outputs, project)
+        lora, slots = self._lora
+        self.ops += adapted_product(self.kernels, lora, x, slots, matrix, activation, up)
+        return self.ops[-1].outputs[0]
+
     def _emit(
         self, kind: Callable[..., Op], inputs: Sequence[Value], width: int, *settings: object
     ) -> Value:
@@ -163,3 +172,9 @@ class Graph:
 
     def _float32(self, weight: Tensor) -> Tensor:
         return weight.to(self.kernels.device, torch.float32, copy=True).contiguous()
+
+
+def _lora_slots(step: ModelInput) -> list[Tensor]:
+    if step.lora_slots is not None:
+        return [step.lora_slots]
+    return [step.token_ids.new_full((len(step.token_ids), 1), NO_SLOT, dtype=torch.float32)]

@@ -2,6 +2,7 @@
 
 from epd.kernels.ops import Linear
 from epd.kernels.reference import Activation, Kernels
+from epd.layers.lora import adapted_linear
 from epd.layers.matrix import Matrix
 
 
@@ -9,6 +10,8 @@ def linear(
     kernels: Kernels, matrix: Matrix, activation: Activation = "none", up: Matrix | None = None
 ) -> Linear:
     """`activation(x @ matrix.T + bias)`. With `up`, that gates the product of `x` and `up`."""
+    if kernels.tower_lora:
+        return adapted_linear(kernels, kernels.tower_lora, matrix, activation, up)
     if up is not None:
         bias = Matrix.fuse(matrix, up).bias
         return kernels.gated_linear(matrix.weight, up.weight, bias, activation)

@@ -21,6 +21,7 @@ from epd.protocol.sampling import SamplingParams
 from epd.router.attempt import AcceptedRequest
 
 _HandedOver = Result | DisaggregatedParams
+_Names = str | Sequence[str | None] | None  # of `lora_modules`: one for all inputs, or one each
 Model = str | os.PathLike[str] | None
 
 
@@ -51,6 +52,13 @@ class _Stages:
             if params := each.disaggregated_params if isinstance(each, Result) else each:
                 self._session.wait(self._session.release(checked(params)))
 
+    def _adapted(self, queries: list[Query], lora: _Names) -> list[Query]:
+        names, adapters = _each(lora, str, "lora", len(queries)), self._session.router.adapters
+        if unknown := set(names) - {None, *adapters.served}:
+            known = ", ".join(adapters.served) or "none"
+            raise RequestError(f"lora_modules has no {min(unknown)!r}. It has {known}.", "lora")
+        return [replace(q, lora=adapters.named(n)) for q, n in zip(queries, names, strict=True)]
+
 
 class LLM(_Stages):
     """A model on workers of its own. `settings` are the keys of a config file.
@@ -75,11 +83,12 @@ class LLM(_Stages):
         *,
         disaggregated_params: DisaggregatedParams | Sequence[DisaggregatedParams] | None = None,
         request_type: RequestType | None = None,
+        lora: _Names = None,
         progress: bool = True,
     ) -> Any:
         """A `Result` for one input, or a list of them for a list. A string is a raw prompt."""
         queries = _queries(inputs, sampling_params, disaggregated_params, request_type)
-        results = self._session.batch(queries, self._answer, progress)
+        results = self._session.batch(self._adapted(queries, lora), self._answer, progress)
         return results if is_batch(inputs) else results[0]
 
     def chat(
@@ -98,12 +107,13 @@ class LLM(_Stages):
         *,
         disaggregated_params: DisaggregatedParams | None = None,
         request_type: RequestType | None = None,
+        lora: str | None = None,
     ) -> AsyncIterator[Delta]:
         """One input's answer, a token at a time. Leaving the loop stops the work."""
         if is_batch(inputs):
             raise RequestError("A stream takes one input. Run several streams at once for a batch.")
-        [query] = _queries(inputs, sampling_params, disaggregated_params, request_type)
-        return self._stream(query)
+        queries = _queries(inputs, sampling_params, disaggregated_params, request_type)
+        return self._stream(self._adapted(queries, lora)[0])
 
     def chat_stream(
         self, messages: Any, sampling_params: SamplingParams | None = None, **options: Any
@@ -131,9 +141,10 @@ class MultimodalEncoder(_Stages):
             raise ConfigError(f"An encoder's topology is a count of E, such as 2E, not {topology}.")
         super().__init__(model, config, settings | {"topology": topology})
 
-    def generate(self, inputs: Any, *, progress: bool = True) -> Any:
+    def generate(self, inputs: Any, *, lora: _Names = None, progress: bool = True) -> Any:
         """As `LLM.generate`. A `Result` has the prompt's token ids and its embeddings' handles."""
-        results = self._session.batch(_queries(inputs, None, None, None), self._encode, progress)
+        queries = self._adapted(_queries(inputs, None, None, None), lora)
+        results = self._session.batch(queries, self._encode, progress)
         return results if is_batch(inputs) else results[0]
 
     async def _encode(self, request: AcceptedRequest) -> Result:

@@ -19,18 +19,9 @@ def open_model(model: str) -> Family:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return _open(Checkpoint(model, folder.resolve()))
-    try:
-        if model.startswith((".", "~")):
-            raise HFValidationError(model)
-        config = try_to_load_from_cache(model, "config.json")
-    except HFValidationError:
-        raise ModelError(
-            f"{model} is neither a folder nor a name on the hub. Give a checkpoint's folder, or a "
-            "name in the form owner/model."
-        ) from None
-    if isinstance(config, str):
+    if config := _cached(model, "config.json"):
         with suppress(ModelError):  # perhaps an interrupted download
-            return _open(Checkpoint(model, Path(config).parent))
+            return _open(Checkpoint(model, config.parent))
 
     # The weights are downloaded last. So a model that epd cannot run costs no gigabytes, and a
     # cache that has the weights is sure to have the other files.
@@ -38,6 +29,27 @@ def open_model(model: str) -> Family:
     family_class(checkpoint)(checkpoint)
     _download(model, checkpoint.weight_filenames())
     return _open(checkpoint)
+
+
+def find_files(name: str, filenames: list[str]) -> Path:
+    """The folder `name`, or else a folder with these files of the hub's repository `name`."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder.resolve()
+    cached = [_cached(name, filename) for filename in filenames]
+    return cached[0].parent if cached[0] and all(cached) else _download(name, filenames)
+
+
+def _cached(name: str, filename: str) -> Path | None:
+    try:
+        if name.startswith((".", "~")):
+            raise HFValidationError(name)
+        path = try_to_load_from_cache(name, filename)
+    except HFValidationError:
+        raise ModelError(
+            f"{name} is neither a folder nor a name on the hub. Give a checkpoint's folder, or a "
+            "name in the form owner/model."
+        ) from None
+    return Path(path) if isinstance(path, str) else None
 
 
 def _open(checkpoint: Checkpoint) -> Family:

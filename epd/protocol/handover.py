@@ -71,6 +71,7 @@ class DisaggregatedParams:
     first_gen_tokens: tuple[int, ...] = ()  # one for each choice
     first_gen_log_probs: tuple[Logprobs, ...] = ()
     agents: dict[str, bytes] = field(default_factory=dict, repr=False)  # NIXL metadata, by name
+    lora_digest: str | None = None  # of the adapter that the embeddings or the KV depend on
     version: int = PARAMS_VERSION
 
     def __post_init__(self) -> None:

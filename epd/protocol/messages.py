@@ -7,6 +7,7 @@ from typing import Literal
 
 from epd.protocol.handles import Handle, Transport, Transports
 from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.lora import Adapter
 from epd.protocol.prompt import Box, PartKey, Prompt
 from epd.protocol.sampling import FinishReason, Logprobs, Sampling
 
@@ -38,6 +39,7 @@ class Encode:
     request_id: str
     parts: Mapping[PartKey, int]  # the parts that this encoder gets, with their token counts
     consumer: Consumer | None  # None if this worker will prefill the request itself
+    lora: str | None = None  # the digest of the request's adapter, if that touches the tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +132,21 @@ class Decline:
     params: DisaggregatedParams
 
 
+@dataclass(frozen=True, slots=True)
+class LoadLora:
+    """Keep the adapter until `UnloadLora`. Answered by `LoraLoaded` or `Failed`."""
+
+    request_id: str  # empty if nobody waits for the answer
+    adapter: Adapter
+
+
+@dataclass(frozen=True, slots=True)
+class UnloadLora:
+    digest: str
+
+
 Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # may allocate memory
-Command = Order | Stop | Release | Renew | Decline
+Command = Order | Stop | Release | Renew | Decline | LoadLora | UnloadLora
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +158,11 @@ class NeedPixels:
 
 @dataclass(frozen=True, slots=True)
 class Reserved:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class LoraLoaded:
     request_id: str
 
 
@@ -188,7 +208,7 @@ class Timed:
     nbytes: int | None = None
 
 
-Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | Timed
+Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | Timed | LoraLoaded
 Emit = Callable[[Event], None]
 
 

@@ -58,6 +58,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     items: tuple[MediaItem, ...] = ()
     cache_salt: str = ""  # prompts share KV only with those of the same salt
+    lora: str | None = None  # the digest of the adapter that answers it
 
     @property
     def hashes(self) -> tuple[str, ...]:
@@ -66,4 +67,5 @@ class Prompt:
     def digest(self, position_delta: int) -> str:
         """Two prompts have the same digest only if they have the same KV."""
         digest = blake3(repr((self.hashes, position_delta)).encode())
+        digest.update(f"lora {self.lora}".encode() if self.lora else b"")
         return digest.update(array("q", self.token_ids).tobytes()).hexdigest(16)

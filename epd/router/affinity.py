@@ -50,7 +50,7 @@ class Prefix:
         """One hash for each full block. A collision costs only a worse choice of worker."""
         prompt = self._prompt
         starts = {item.spans[0].start // BLOCK_SIZE: item.mm_hash for item in prompt.items}
-        keys = [hash(prompt.cache_salt)]
+        keys = [hash((prompt.cache_salt, prompt.lora))]
         for block in range(len(prompt.token_ids) // BLOCK_SIZE):
             tokens = prompt.token_ids[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
             keys.append(hash((keys[-1], tokens, starts.get(block))))

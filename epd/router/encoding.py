@@ -24,10 +24,12 @@ class Encoding:
         media: Mapping[str, Item],
         supplier: PixelSupplier,
         on_preprocessed: Callable[[float], None],
+        lora: str | None,
     ) -> None:
         self.hashes: frozenset[str] = frozenset()  # of the items whose handles it will forward
         self._channel = channel
         self._media = media
+        self._lora = lora
         self._supplier = supplier
         self._on_preprocessed = on_preprocessed
         self._not_started: set[Replica] = set()
@@ -51,7 +53,7 @@ class Encoding:
         # order. Otherwise each request could hold one encoder's memory and wait for the other's.
         for encoder, parts in shares.items():
             encoder.remember(parts)
-            self._channel.send(encoder, Encode(self._channel.id, parts, consumer))
+            self._channel.send(encoder, Encode(self._channel.id, parts, consumer, self._lora))
         await self._channel.receive()
 
     def forward_to(self, prefiller: Replica) -> None:

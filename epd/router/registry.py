@@ -30,6 +30,7 @@ class WorkerRegistry:
         self.replicas: list[Replica] = []
         self.stages = set("".join(config.replicas))
         self.on_death: Callable[[Replica], None] = lambda replica: None
+        self.on_join: Callable[[Replica], None] = lambda replica: None  # before any request
         self.quarantine = Quarantine(on_end=self._wake_waiters)
         self._traces = traces
         self._config = config
@@ -42,6 +43,7 @@ class WorkerRegistry:
 
     def add(self, worker: WorkerClient, kv_tokens: int | None) -> Replica:
         self.replicas.append(replica := Replica(worker, kv_tokens))
+        self.on_join(replica)
         loops = self._listen, self._watch, self._renew
         self._tasks[replica] = [asyncio.create_task(loop(replica)) for loop in loops]
         self._tasks[replica].append(asyncio.create_task(replica.clock.follow(worker)))

@@ -12,6 +12,7 @@ from epd.protocol.messages import (
     Encoded,
     Event,
     Failed,
+    LoadLora,
     NeedPixels,
     Order,
     Release,
@@ -115,7 +116,7 @@ class AttemptChannel:
             self.replicas.add(replica)
         return replica
 
-    def send(self, replica: Replica, command: Order | Stop) -> None:
+    def send(self, replica: Replica, command: Order | Stop | LoadLora) -> None:
         if self in replica.work:
             replica.worker.send(command)
             self._first_commands.setdefault(replica, replica.worker.sent)

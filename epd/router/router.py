@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Collection, Iterator
 from contextlib import aclosing, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from epd.config import Config
@@ -11,7 +12,9 @@ from epd.frontend.answer import Answer, Delta
 from epd.frontend.planner import Planner
 from epd.frontend.query import Query
 from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.lora import tower_digest_of
 from epd.protocol.messages import Decline, Job
+from epd.router.adapters import AdapterRegistry
 from epd.router.attempt import AcceptedRequest, Attempt
 from epd.router.encoding import Encoding
 from epd.router.pixels import PixelSource, PixelSupplier
@@ -33,6 +36,7 @@ class Router:
         self.context = context  # lower than that while a worker's KV pool is smaller
         self.traces = Traces()
         self.registry = WorkerRegistry(self.traces, config)
+        self.adapters = AdapterRegistry(self.registry)
         self.preemptions = 0
         self.text_only = planner.items.text_only
         self._config = config
@@ -43,6 +47,8 @@ class Router:
     async def accept(self, request_id: str, query: Query) -> AcceptedRequest:
         """Plan a request, or refuse it. Nothing is held yet."""
         arrival = time.time()
+        if not query.lora and query.params and query.params.lora_digest:
+            query = replace(query, lora=self.adapters.with_digest(query.params.lora_digest))
         plan = await self.planner.plan(query, self.context)
         trace = self.traces.begin(request_id, arrival, plan.prompt)
         self.traces.record_preprocess(request_id, arrival)
@@ -163,9 +169,11 @@ class Router:
     ) -> Iterator[Attempt]:
         tokens = len(request.plan.prompt.token_ids) + request.plan.sampling.max_tokens
         with (
+            self.adapters.using(request.query.lora),
             self.registry.open_channel(request.id, movable, tokens, avoided) as channel,
             closing(PixelSupplier(self.pixels, channel.id)) as supplier,
         ):
             record = partial(self.traces.record_preprocess, request.id)
-            encoding = Encoding(channel, request.plan.media, supplier, record)
+            lora = tower_digest_of(request.query.lora)
+            encoding = Encoding(channel, request.plan.media, supplier, record, lora)
             yield Attempt(request, channel, self.registry, encoding, self._config.handle_seconds)

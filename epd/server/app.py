@@ -23,6 +23,7 @@ from epd.server.cluster_routes import cluster_routes
 from epd.server.dashboard_routes import dashboard_routes
 from epd.server.errors import install_handlers
 from epd.server.gate import Admission, Gate
+from epd.server.lora_routes import lora_routes
 from epd.server.metrics import Metrics
 from epd.server.openai_routes import openai_routes
 from epd.server.openapi import describe_bodies
@@ -44,6 +45,10 @@ def create_app(
     app.include_router(openai_routes(service, config.max_body_bytes))
     app.include_router(cluster_routes(service, supervisor, admission, may_scale=not exposed))
     app.include_router(dashboard_routes(service, supervisor))
+    lora_bodies: list[type[schemas.Body]] = []
+    if config.enable_lora and config.allow_runtime_lora_updating:
+        app.include_router(lora_routes(service, config, exposed))
+        lora_bodies = [schemas.LoadLoraRequest, schemas.UnloadLoraRequest]
     describe_bodies(
         app,
         schemas.ChatRequest,
@@ -51,6 +56,7 @@ def create_app(
         schemas.TokenizeRequest,
         schemas.DetokenizeRequest,
         schemas.ScaleRequest,
+        *lora_bodies,
     )
     app.add_middleware(Gate, config, admission)
     if config.allowed_origins:

@@ -22,6 +22,14 @@ from epd.server.trace_view import details_of
 _SCALE_BODY_BYTES = 4096
 
 
+def check_operator(request: Request, is_allowed: bool, action: str) -> None:
+    """The guard of every route that changes the deployment."""
+    if not is_allowed:
+        raise HTTPException(403, f"{action} is off: beyond loopback it needs --api-key.")
+    if "origin" in request.headers and "json" not in request.headers.get("content-type", ""):
+        raise HTTPException(403, "A web page must send JSON, so that the browser asks first.")
+
+
 def cluster_routes(
     service: Service, supervisor: Supervisor, admission: Admission, may_scale: bool
 ) -> APIRouter:
@@ -56,10 +64,7 @@ def cluster_routes(
     @routes.post("/cluster/scale", openapi_extra=takes(ScaleRequest))
     async def scale(request: Request) -> dict[str, Any]:
         """Answers once the new topology runs."""
-        if not may_scale:
-            raise HTTPException(403, "Scaling is off: beyond loopback it needs --api-key.")
-        if "origin" in request.headers and "json" not in request.headers.get("content-type", ""):
-            raise HTTPException(403, "A web page must send JSON, so that the browser asks first.")
+        check_operator(request, may_scale, "Scaling")
         body = ScaleRequest.parse(await read_body(request, _SCALE_BODY_BYTES))
         text_only = service.router.text_only
         try:

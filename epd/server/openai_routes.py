@@ -34,13 +34,16 @@ def openai_routes(service: Service, max_body_bytes: int) -> APIRouter:
     routes = APIRouter()
     router, planner, created = service.router, service.router.planner, int(time.time())
 
-    def card() -> dict[str, Any]:
+    def card(name: str) -> dict[str, Any]:
         fixed = {"object": "model", "created": created, "owned_by": "epd"}
-        return {"id": service.model, **fixed, "max_model_len": router.context}
+        if served := router.adapters.served.get(name):
+            fixed |= {"root": served.path, "parent": service.model}
+        return {"id": name, **fixed, "max_model_len": router.context}
 
     def check_model(name: str | None) -> None:
-        if name and name != service.model:
+        if name and name != service.model and name not in router.adapters.served:
             message = f"The model {name!r:.200} is not served here; {service.model!r} is."
+            message += " /v1/models lists its adapters." * bool(router.adapters.served)
             raise UnknownModel(message, "model")
 
     async def read(request: Request, kind: type[ABody]) -> ABody:
@@ -67,12 +70,12 @@ def openai_routes(service: Service, max_body_bytes: int) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card()]}
+        return {"object": "list", "data": list(map(card, [service.model, *router.adapters.served]))}
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str) -> dict[str, Any]:
         check_model(name)
-        return card()
+        return card(name or service.model)
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:

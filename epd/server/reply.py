@@ -39,10 +39,11 @@ class Reply(ABC):
         self._requests: list[AcceptedRequest] = []
         self._generated = 0
         self.reasoning_tokens = 0
+        self._lora = service.router.adapters.named(body.model)
         self._head: Json = {
             "id": f"{self.prefix}-{request_id}",
             "created": int(time.time()),
-            "model": service.model,
+            "model": body.model if self._lora else service.model,
         }
 
     @abstractmethod
@@ -123,7 +124,8 @@ class Reply(ABC):
             await asyncio.to_thread(self.token_text, 0)  # the first call builds the vocabulary
         for number, query in enumerate(queries):
             name = self._head["id"] + (f"-{number}" if number else "")
-            self._requests.append(await router.accept(name, replace(query, grammar=grammar)))
+            query = replace(query, grammar=grammar, lora=self._lora)
+            self._requests.append(await router.accept(name, query))
 
     async def _deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
         streams = [self._measured(number) for number in range(len(self._requests))]

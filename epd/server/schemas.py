@@ -242,5 +242,14 @@ class DetokenizeRequest(Body):
     tokens: list[int]
 
 
+class UnloadLoraRequest(Body):
+    lora_name: Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class LoadLoraRequest(UnloadLoraRequest):
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+
+
 class ScaleRequest(Body):
     topology: str

@@ -3,14 +3,16 @@
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from epd.engine.core import Unlocked
 from epd.errors import EpdError, OutOfMemory, WorkerLost
+from epd.kernels.lora_slots import LoraSlots
 from epd.models.family import VisionTower
 from epd.protocol.handles import Handle, Transports
+from epd.protocol.lora import Adapter, held
 from epd.protocol.messages import (
     Consumer,
     Emit,
@@ -41,6 +43,7 @@ class _Request:
     # Virtual finish time, as in fair queueing: the tokens encoded before it came, plus its own.
     # The lowest goes first, so a short request passes a long one, and none waits for ever.
     finish_time: int
+    lora: Adapter | None
     queued_at: float | None = field(default_factory=time.time)  # None once a part of it has run
     entries: list[Entry] = field(default_factory=list)  # empty until the cache has room
     without_pixels: dict[str, dict[Entry, None]] = field(default_factory=dict)  # by mm_hash
@@ -58,9 +61,12 @@ class EncodeStage:
         transfers: Transfers,
         emit: Emit,
         max_batch_tokens: int,
+        lora: LoraSlots | None = None,
+        adapters: Mapping[str, Adapter] | None = None,
     ) -> None:
         self.counts = StageCounts()
-        self._encode = partial(encode_batch, tower, cache)
+        self._encode = partial(encode_batch, tower, cache, lora)
+        self._adapters = {} if adapters is None else adapters
         self._cache = cache
         self._inbox = inbox
         self._transfers = transfers
@@ -83,7 +89,8 @@ class EncodeStage:
     def submit(self, command: Encode) -> None:
         self._cache.check_fits(parts := command.parts)
         new = [tokens for key, tokens in parts.items() if key not in self._cache]
-        request = _Request(command, self._encoded_tokens + sum(new))
+        lora = held(self._adapters, command.lora)
+        request = _Request(command, self._encoded_tokens + sum(new), lora)
         self._requests[command.request_id] = request
         self._waiters.add(request, parts)
         self.counts.cache_queries += len(parts)
@@ -197,7 +204,7 @@ class EncodeStage:
         else:
             span = delivery.start, time.time(), pull.transport, pull.nbytes
             self._emit(Timed(request_id, "pull_pixels", *span))
-            self._queue.receive(delivery)
+            self._queue.receive(delivery, self._requests[request_id].lora)
         self._inbox.release(delivery)
 
     def _report(self, request: _Request) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from epd.protocol.lora import Adapter, digest_of
 from epd.protocol.prompt import Box, PartKey
 from epd.stages.encoder_cache import Entry
 from epd.stages.pixel_inbox import Delivery
@@ -46,6 +47,7 @@ class QueuedPart:
     keep: Box | None
     delivery: Delivery
     priority: Priority
+    lora: Adapter | None
 
 
 class EncodeQueue:
@@ -62,12 +64,13 @@ class EncodeQueue:
         self.asked[entry.key] = entry
         self._all.add(entry, (finish_time, next(self._numbers)))
 
-    def receive(self, delivery: Delivery) -> None:
+    def receive(self, delivery: Delivery, lora: Adapter | None = None) -> None:
         for part, pixels in delivery.parts():
             if entry := self.asked.pop((delivery.command.mm_hash, part.index), None):
                 delivery.holders += 1
                 self.put(
-                    entry, QueuedPart(pixels, part.keep, delivery, self._all.priorities[entry])
+                    entry,
+                    QueuedPart(pixels, part.keep, delivery, self._all.priorities[entry], lora),
                 )
 
     def put(self, entry: Entry, part: QueuedPart) -> None:
@@ -83,9 +86,15 @@ class EncodeQueue:
         return self._arrived.pop(entry, None)
 
     def pop_batch(self, max_tokens: int) -> dict[Entry, QueuedPart]:
-        """The first parts that fit, and at least one, whichever requests they belong to."""
+        """The first parts that fit, and at least one, whichever requests they belong to.
+
+        The tower runs with one adapter at a time, so a part with another one ends the batch.
+        """
         batch: dict[Entry, QueuedPart] = {}
         while (entry := self._runnable.first()) and (entry.tokens <= max_tokens or not batch):
+            lora = self._arrived[entry].lora
+            if batch and digest_of(lora) != digest_of(next(iter(batch.values())).lora):
+                break
             max_tokens -= entry.tokens
             batch[entry] = self._arrived[entry]
             self.remove(entry)

@@ -207,6 +207,7 @@ class PrefillStage:
                 request_type="generation_only",
                 ec_items={},
                 ctx_request_id=request_id,
+                lora_digest=command.job.prompt.lora,
                 kv_handle=kv,
                 first_gen_tokens=tuple(token.token for token in tokens),
                 first_gen_log_probs=tuple(token.logprobs for token in tokens if token.logprobs),

@@ -28,6 +28,7 @@ from epd.transfer.peer import PeerRegion
 from epd.transfer.region import LocalRegion, MemoryDescriptor
 from epd.transfer.tensors import region_of
 from epd.transfer.transfers import Transfers
+from epd.worker.adapters import AdapterStore
 from epd.worker.budget import room_for_kv
 from epd.worker.follower import Follower
 from epd.worker.pipeline import Language, Pipeline, Vision
@@ -48,13 +49,14 @@ from epd.worker.sizing import (
 @fitting(SHARE_TOO_SMALL)
 def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipeline, Capacity]:
     """For rank 0. An encoder loads only the vision tower, and the other stages only the decoder."""
-    transfers = _open_transfers(config, rank)
+    transfers, store = _open_transfers(config, rank), AdapterStore(config)
     vision = cache = language = kv_tokens = None
     kernel_names, reserve = [], MemoryReserve()
     if "E" in rank.role:
         kernels = tower_kernels(rank.device, rank.dtype, config.quantization == "int8")
+        kernels.tower_lora = store.slots_for(kernels)
         vision = Vision(
-            family.load_tower(family.weights(), kernels),
+            family.load_tower(store.watching(family.weights()), kernels),
             kernels,
             PixelInbox(BufferPool(config.pixel_ring_bytes), transfers),
             max_batch_tokens=64 if rank.on_cpu else 2048,  # a CPU gains nothing from more
@@ -73,7 +75,7 @@ def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipelin
         # An encoder has no KV, but this also raises if what it has loaded is over its budget.
         room_for_kv(config, rank.role, memory_of(config, rank, reserve))
     else:
-        language = _language(family, config, rank, transfers, reserve)
+        language = _language(family, config, rank, transfers, reserve, store)
         kv_tokens = language.engine.cache.capacity(largest_chunk(family, config, rank))
         kernel_names.append(language.engine.runner.decoder.kernels.name)
     pipeline = Pipeline(
@@ -84,6 +86,7 @@ def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipelin
         vision=vision,
         cache=cache,
         language=language,
+        store=store,
     )
     return pipeline, Capacity(
         kv_tokens, " and ".join(dict.fromkeys(kernel_names)), transfers.transports
@@ -94,7 +97,9 @@ def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipelin
 def assemble_follower(family: Family, config: Config, rank: RankContext) -> Follower:
     """For every other rank, while rank 0 runs `assemble`."""
     transfers = _open_transfers(config, rank)
-    runner, region, _ = _load_shard(family, config, rank, transfers, MemoryReserve())
+    runner, region, _ = _load_shard(
+        family, config, rank, transfers, MemoryReserve(), AdapterStore(config)
+    )
     return Follower(runner, region, transfers)
 
 
@@ -118,16 +123,23 @@ def _language(
     rank: RankContext,
     transfers: Transfers,
     reserve: MemoryReserve,
+    store: AdapterStore,
 ) -> Language:
     model, checkpoint = family.decoder, family.checkpoint
-    runner, region, descriptors = _load_shard(family, config, rank, transfers, reserve)
+    runner, region, descriptors = _load_shard(family, config, rank, transfers, reserve, store)
     peers = [PeerRegion(descriptors[n], rank.ranks, n) for n in range(1, rank.ranks.size)]
     cache = CacheManager(model.cache_groups, runner.blocks)
-    scheduler = Scheduler(cache, config.max_num_seqs, config.step_tokens(rank.on_cpu))
+    step_tokens, max_loras = (
+        config.step_tokens(rank.on_cpu),
+        config.max_loras if config.enable_lora else None,
+    )
+    scheduler = Scheduler(cache, config.max_num_seqs, step_tokens, max_loras=max_loras)
     grammars = GrammarCompiler(Vocabulary(checkpoint, model.vocab_size))
     grammars.warm_up()
     table = reserve.cache.table if reserve.cache else None
-    engine = Engine(scheduler, runner, grammars, table, runs_ahead=not rank.on_cpu)
+    engine = Engine(
+        scheduler, runner, grammars, table, runs_ahead=not rank.on_cpu, adapters=store.adapters
+    )
     exchange = KvExchange(runner, checkpoint.identity, [region, *peers], transfers)
     return Language(engine, exchange, peers)
 
@@ -138,11 +150,13 @@ def _load_shard(
     rank: RankContext,
     transfers: Transfers,
     reserve: MemoryReserve,
+    store: AdapterStore,
 ) -> tuple[Runner, LocalRegion, list[MemoryDescriptor]]:
     """This rank's share of the decoder and its cache pools, and where every rank's pools lie."""
     kernels = decoder_kernels(rank.device, rank.dtype, config.quantization == "int8")
     ranks = rank.ranks
-    decoder = Decoder(family.decoder, family.weights(), kernels, ranks)
+    weights = store.watching(family.weights())
+    decoder = Decoder(family.decoder, weights, kernels, ranks, store.slots_for(kernels))
     graphs = _graphs(config, rank, decoder)
     widest = graphs and replace(graphs, sizes=graphs.sizes[-1:])  # smaller graphs reuse its memory
     step = partial(

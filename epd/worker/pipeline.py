@@ -10,7 +10,7 @@ from typing import Any
 
 from epd.engine.core import Engine, Unlocked
 from epd.engine.outputs import Admitted, FirstTokens
-from epd.errors import EpdError, HandoverError, LeaseExpired, WorkerError, WorkerLost
+from epd.errors import EpdError, HandoverError, LeaseExpired, ModelError, WorkerError, WorkerLost
 from epd.kernels.reference import Kernels
 from epd.models.family import VisionTower
 from epd.protocol.handover import handles_in
@@ -24,12 +24,15 @@ from epd.protocol.messages import (
     Failed,
     Generate,
     Load,
+    LoadLora,
+    LoraLoaded,
     Order,
     Release,
     Renew,
     Reserve,
     Stop,
     SupplyPixels,
+    UnloadLora,
 )
 from epd.stages.decode import DecodeStage
 from epd.stages.encode import EncodeStage
@@ -40,6 +43,7 @@ from epd.stages.prefill import PrefillStage
 from epd.stages.stage import Stage
 from epd.transfer.peer import PeerRegion
 from epd.transfer.transfers import Transfers
+from epd.worker.adapters import AdapterStore
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +77,7 @@ class Pipeline:
         vision: Vision | None,
         cache: EncoderCache | None,
         language: Language | None,
+        store: AdapterStore,
     ) -> None:
         self.transfers = transfers
         self._role = role
@@ -85,12 +90,20 @@ class Pipeline:
         self._cache = cache
         self._vision = vision
         self._language = language
+        self._store = store
 
         emit = self._emit
         self._encode = self._prefill = self._decode = self._engine = None
         if vision and cache:
             self._encode = EncodeStage(
-                vision.tower, cache, vision.inbox, transfers, emit, vision.max_batch_tokens
+                vision.tower,
+                cache,
+                vision.inbox,
+                transfers,
+                emit,
+                vision.max_batch_tokens,
+                vision.kernels.tower_lora,
+                store.adapters,
             )
         if language:
             self._engine, exchange = language.engine, language.exchange
@@ -155,6 +168,10 @@ class Pipeline:
                     self._engine.abort(command.request_id, command.choice)
             case Decline(params):
                 self.transfers.pulls.decline(handles_in(params), params.agents)
+            case LoadLora():
+                self._load_lora(command)
+            case UnloadLora(digest):
+                self._store.adapters.pop(digest, None)
             case _:
                 self._deadlines[command.request_id] = self._clock() + self._lease_seconds
                 try:
@@ -213,6 +230,13 @@ class Pipeline:
             error = LeaseExpired(f"A request was not renewed for {self._lease_seconds:g} s.")
             self._emit(Failed(request_id, error))
         return bool(overdue)
+
+    def _load_lora(self, command: LoadLora) -> None:
+        try:
+            self._store.add(command.adapter)
+            self._emit(LoraLoaded(command.request_id))
+        except ModelError as error:
+            self._emit(Failed(command.request_id, error))
 
     def _dispatch(self, command: Order) -> None:
         match command:

@@ -302,7 +302,7 @@ def test_markers_that_are_not_tokens_get_a_warning(models, caplog):
 
 def test_a_parser_can_be_named_or_switched_off(models):
     def chosen(**settings):
-        return Planner(speaker_of(models, "qwen3_5").planner._family, Config(**settings)).parsers
+        return Planner(speaker_of(models, "qwen3_5").planner.family, Config(**settings)).parsers
 
     assert chosen(tool_call_parser="hermes").tool_format is TOOL_FORMATS["hermes"][0]
     assert chosen(reasoning_parser="deepseek_r1").thought == chosen().thought is not None

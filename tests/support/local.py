@@ -217,7 +217,8 @@ def deploy_locally(spec):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pixels = stack.enter_context(closing(PixelSource(planner.items, config)))
         launcher = stack.enter_context(closing(LocalLauncher(spec, folder)))
-        yield Deployment(config, Router(planner, pixels, spec.context, config), launcher)
+        router = Router(planner, pixels, spec.context, config)
+        yield Deployment(config, router, launcher, spec.adapters)
 
 
 @contextmanager

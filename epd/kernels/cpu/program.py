@@ -15,7 +15,8 @@ from torch import Tensor
 
 from epd.kernels import ops
 from epd.kernels.cpu import structs
-from epd.kernels.cpu.matrix import PackedExperts, PackedLinear
+from epd.kernels.cpu.lora import lora_arguments
+from epd.kernels.cpu.matrix import FUSED, PackedExperts, PackedLinear
 from epd.kernels.cpu.structs import address
 from epd.kernels.ops import Cache, Caches, Op, Value, inputs_of, last_uses
 
@@ -64,6 +65,9 @@ def _lower(c: ctypes.CDLL, op: Op) -> _Lowered | None:
         case ops.Experts(mlps=PackedExperts() as mlps):
             scratch_bytes = c.scratch_bytes(max(mlps.gated[0].inputs, mlps.down[0].inputs))
             return _Lowered(op, "run_experts", _experts_arguments(op, mlps), scratch_bytes)
+        case ops.Lora() if op.activation in FUSED:
+            lora = lora_arguments(op)
+            return _Lowered(op, "run_lora", lora, c.lora_scratch_bytes(addressof(lora)))
         case ops.Norm():
             return _Lowered(op, "run_norm", structs.NormOp(address(op.gain), len(op.gain), op.eps))
         case ops.Add():
