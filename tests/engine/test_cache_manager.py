@@ -220,3 +220,9 @@ def test_equal_declarations_share_a_group_and_shared_kv_has_none():
 def test_bounded_caches_get_at_most_half_of_the_room(room, expected):
     block_bytes = dict(zip(group_caches([STATE, FULL]), (100, 1), strict=True))
     assert pool_sizes(block_bytes, room, Demand(4, 1600, 64), fill=False) == expected
+
+
+def test_too_little_room_for_a_window_is_divided_for_the_longest_context():
+    groups = group_caches([PagedKv(1, 1, window=512), FULL])
+    sizes = pool_sizes(dict(zip(groups, (3, 1), strict=True)), 80, Demand(4, 4096, 512), fill=True)
+    assert CacheManager(groups, sizes).capacity(512) == 80 // (3 + 1) * BLOCK_SIZE

@@ -1,5 +1,6 @@
 """Divide a rank's memory among a model's cache groups."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -34,11 +35,24 @@ def pool_sizes(
     sizes: dict[str, int] = {}
     if each:
         fitting = room / sum(blocks * block_bytes[group] for group, blocks in each.items())
-        sequences = max(fitting / 2, min(fitting * 0.9, 1)) if growing else fitting
-        sizes = {g.name: int(n * min(sequences, demand.sequences)) for g, n in each.items()}
+        sequences = min(fitting / 2 if growing else fitting, demand.sequences)
+        longest = _longest_alone(block_bytes, room, demand)
+        sizes = {
+            group.name: max(int(blocks * sequences), layout_of(group).peak(longest, demand.chunk))
+            for group, blocks in each.items()
+        }
         room -= sum(sizes[group.name] * block_bytes[group] for group in each)
     if growing:
-        blocks = room // sum(block_bytes[group] for group in growing)
+        blocks = max(room, 0) // sum(block_bytes[group] for group in growing)
         useful = demand.sequences * blocks_for(demand.context)
         sizes |= {group.name: blocks if fill else min(blocks, useful) for group in growing}
     return sizes
+
+
+def _longest_alone(block_bytes: Mapping[CacheGroup, int], room: int, demand: Demand) -> int:
+    """The tokens of the longest sequence that fits, if the room is divided for that one alone."""
+
+    def needed(tokens: int) -> int:
+        return sum(layout_of(g).peak(tokens, demand.chunk) * n for g, n in block_bytes.items())
+
+    return bisect_right(range(1, demand.context + 1), room, key=needed)
