@@ -82,6 +82,7 @@ class TextConfig:
         for kind in set(keys.get("layer_types", ())):
             Settings({"layer_types": kind}, keys.source).require("layer_types", "full_attention")
         keys.require("use_sliding_window", False)
+        keys.require("per_layer_config", {})
         is_in_use = self.window and self.window < keys["max_position_embeddings"]
         if is_in_use and "use_sliding_window" not in keys:
             raise ModelError(

@@ -22,8 +22,8 @@ OUTPUT_TOKENS = 64
 FIGURES = (
     "prompt tokens",
     "output tokens/s",
-    "first token, median, ms",
-    "gap, mean, ms",
+    "TTFT, median, ms",
+    "ITL, mean, ms",
     "whole request, median, ms",
 )
 

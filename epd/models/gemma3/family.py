@@ -83,9 +83,9 @@ class Gemma3(Family):
         )
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.gemma3.vision import Tower
+        from epd.models.gemma3.vision import Gemma3Tower
 
-        return Tower(
+        return Gemma3Tower(
             self._vision, self._side, self.decoder.width, self._normalisation, weights, kernels
         )
 

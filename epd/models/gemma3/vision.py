@@ -15,7 +15,7 @@ from epd.models.recipe import Normalisation
 from epd.models.vit import Normaliser, clip_blocks, layer_norm, patch_filters, pooled, squares
 
 
-class Tower:
+class Gemma3Tower:
     def __init__(
         self,
         config: Settings,

@@ -95,9 +95,9 @@ class Gemma4(Family):
         return self._plan(tiles, Resample(self._videos["resample"], coarse=True), _VIDEO, times)
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.gemma4.vision import Tower
+        from epd.models.gemma4.vision import Gemma4Tower
 
-        return Tower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
+        return Gemma4Tower(self.vision, self.decoder.width, self.normalisation, weights, kernels)
 
     def _read_vision(self, given: Settings) -> Settings:
         vision = given.with_defaults(**_VISION_DEFAULTS)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from epd.kernels.device import upload
 from epd.kernels.ops import Rotation
 from epd.kernels.reference import ACTIVATIONS, Kernels
 from epd.layers.linear import linear
@@ -20,7 +21,7 @@ from epd.models.vit import Normaliser, Shape, axial_rotation, pooled, rms_norm, 
 Function = Callable[[Tensor], Tensor]
 
 
-class Tower:
+class Gemma4Tower:
     def __init__(
         self,
         config: Settings,
@@ -156,7 +157,7 @@ def patches_of(
 def places_in(grids: Sequence[Shape], device: torch.device) -> Tensor:
     """The column and the row of each square, [square, 2]."""
     each = [torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids]
-    return torch.cat(each).flip(1).to(device)
+    return upload(torch.cat(each).flip(1).numpy(), device)
 
 
 def token_projection(

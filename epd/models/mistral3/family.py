@@ -79,9 +79,11 @@ class Mistral3(Family):
         return ItemPlan(recipe, (1, rows, columns), (rows * columns,), self._text(rows, columns))
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.mistral3.vision import Tower
+        from epd.models.mistral3.vision import PixtralTower
 
-        return Tower(self._vision, self._merge, self.decoder, self._normalisation, weights, kernels)
+        return PixtralTower(
+            self._vision, self._merge, self.decoder, self._normalisation, weights, kernels
+        )
 
     def _read_decoder(self, config: Settings) -> DecoderConfig:
         return read_decoder(config)

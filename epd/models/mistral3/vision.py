@@ -19,7 +19,7 @@ from epd.models.recipe import Normalisation
 _EPS = 1e-5
 
 
-class Tower:
+class PixtralTower:
     def __init__(
         self,
         config: Settings,

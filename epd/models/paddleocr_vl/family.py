@@ -95,9 +95,11 @@ class PaddleOcrVl(Family):
         return ItemPlan(recipe, (1, rows, columns), (rows * columns,), _IMAGE * (rows * columns))
 
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> VisionTower:
-        from epd.models.paddleocr_vl.vision import Tower
+        from epd.models.paddleocr_vl.vision import PaddleOcrTower
 
-        return Tower(self._vision, self.decoder.width, self._normalisation, weights, kernels)
+        return PaddleOcrTower(
+            self._vision, self.decoder.width, self._normalisation, weights, kernels
+        )
 
 
 def _read_decoder(config: Settings) -> DecoderConfig:

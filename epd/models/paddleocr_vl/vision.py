@@ -18,7 +18,7 @@ from epd.models.recipe import Normalisation
 _PROJECTOR_EPS = 1e-5
 
 
-class Tower:
+class PaddleOcrTower:
     def __init__(
         self,
         config: Settings,

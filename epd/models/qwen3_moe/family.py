@@ -31,7 +31,6 @@ class Qwen3Moe(TextFamily):
 def sparse_layers(text: TextConfig, attention: Attention) -> list[Layer]:
     """Every `decoder_sparse_step`th layer has experts, unless it is in `mlp_only_layers`."""
     text.require_full_attention()
-    text.keys.require("per_layer_config", {})
     keys = text.keys.with_defaults(decoder_sparse_step=1, mlp_only_layers=())
     if (step := keys["decoder_sparse_step"]) < 1:
         raise ModelError(f"{keys.source}: decoder_sparse_step is {step}, but must be at least 1.")
