@@ -13,7 +13,7 @@ from tests.support.families import FAMILIES
 from tests.support.local import serve_locally
 from tests.support.oracle import Oracle
 from tests.support.pictures import ask, noise
-from tests.support.quantize import RECIPES, write_quantized
+from tests.support.quantize import RECIPES, Gptq, ints, write_quantized
 
 TOKENS = 8
 TEXT = ask("Only text, but several blocks of it.")
@@ -34,7 +34,8 @@ SERVED = [
 def quantized(models, tmp_path):
     def write(family, recipe, **options):
         folder, twin = tmp_path / "quantized", tmp_path / "twin"
-        modules = write_quantized(models(family).folder, folder, RECIPES[recipe], twin, **options)
+        own = RECIPES[recipe] if isinstance(recipe, str) else recipe
+        modules = write_quantized(models(family).folder, folder, own, twin, **options)
         return SimpleNamespace(folder=folder, twin=twin, modules=modules)
 
     return write
@@ -71,10 +72,23 @@ def test_every_family_gives_the_logits_of_its_twin(quantized, family):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "recipe", "experts"), SERVED)
 def test_split_and_tensor_parallel_it_gives_its_twins_answer(quantized, family, recipe, experts):
-    copy = quantized(family, recipe, experts=experts)
+    assert_served_as_its_twin(quantized(family, recipe, experts=experts), ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_share_may_start_inside_a_group(quantized, ordered):
+    """Four ranks get 32 each of `o_proj`'s 128 inputs."""
+    copy = quantized("qwen3", Gptq(ints(4, 64, zeros=True), ordered=ordered))
+    assert "model.layers.0.self_attn.o_proj" in copy.modules
+    assert_served_as_its_twin(copy, ranks=4)
+
+
+def assert_served_as_its_twin(copy, ranks):
     oracle, sees = Oracle(copy.twin), open_model(str(copy.folder)).has_tower
     messages, topology = (PICTURE, "1E1P1D") if sees else (TEXT, "1P1D")
-    with serve_locally(copy.folder, topology, roles={"P": {"tensor_parallel_size": 2}}) as server:
+    roles = {"P": {"tensor_parallel_size": ranks}}
+    with serve_locally(copy.folder, topology, roles=roles) as server:
         choice = server.chat(messages, TOKENS, logprobs=True).choices[0]
     assert choice.token_ids == oracle.greedy(messages, TOKENS).token_ids
     logprobs = [entry.logprob for entry in choice.logprobs.content]

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from epd.errors import ModelError
-from epd.kernels.quantized import Quantized, pack_nibbles
+from epd.kernels.quantized import Quantized
 from epd.layers.weights import Weights
+from epd.models.quantization.words import transpose_nibbles
 
 
 def sort_by_group(weight: Quantized, module: Weights, name: str) -> Quantized:
@@ -23,5 +24,9 @@ def sort_by_group(weight: Quantized, module: Weights, name: str) -> Quantized:
             f"{module.source}: {module.prefix}{name} does not put {weight.group_size} inputs in "
             "each group, as quantization_config's group_size implies."
         )
-    values = weight.unpacked().index_select(1, order)
-    return replace(weight, values=pack_nibbles(values) if weight.bits == 4 else values, order=order)
+    # Whole rows are much faster to move than columns.
+    if weight.bits == 4:
+        values = transpose_nibbles(transpose_nibbles(weight.values).index_select(0, order))
+    else:
+        values = weight.values.T.contiguous().index_select(0, order).T.contiguous()
+    return replace(weight, values=values[: len(weight)], order=order)

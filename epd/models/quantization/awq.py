@@ -30,17 +30,18 @@ class Awq(Scheme):
         self._has_zeros = settings["zero_point"]
 
     def read(self, module: Weights, outputs: int, inputs: int) -> "Quantized":
-        from epd.kernels.quantized import Quantized, pack_nibbles
-        from epd.models.quantization.words import unpack, words_for
+        from epd.kernels.quantized import Quantized, unpack_nibbles
+        from epd.models.quantization.words import as_bytes, transpose_nibbles, words_for
 
         def by_output(name: str, rows: int) -> "Tensor":
             words = module.read_as(["int32"], name, rows, words_for(outputs, 4))
-            nibbles = unpack(words, 4, 8 * words.shape[1]).view(rows, -1, 8)
-            return nibbles[:, :, _NIBBLE_OF_OUTPUT].flatten(1).T[:outputs]
+            by_word = transpose_nibbles(as_bytes(words)).view(words.shape[1], 8, -1)
+            return by_word.index_select(1, words.new_tensor(_NIBBLE_OF_OUTPUT)).flatten(0, 1)
 
         block = self.block_of(module, "scales", outputs, inputs, transposed=True)
         _, groups = block.grid(outputs, inputs)
-        values = pack_nibbles(by_output("qweight", inputs)).contiguous()
-        zeros = by_output("qzeros", groups) if self._has_zeros or "qzeros" in module else None
+        values, zeros = by_output("qweight", inputs)[:outputs], None
+        if self._has_zeros or "qzeros" in module:
+            zeros = unpack_nibbles(by_output("qzeros", groups))[:outputs, :groups]
         scales = module.read("scales", groups, outputs).T
         return Quantized(values, scales, inputs, block.group_size(inputs), zeros)

@@ -1,6 +1,7 @@
 """Read unsigned values of four or eight bits that are packed into int32 words, low bits first."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from epd.errors import ModelError
@@ -33,6 +34,18 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` values of each row, a byte each."""
     packed = as_bytes(words)
     return (unpack_nibbles(packed) if bits == 4 else packed)[:, :count]
+
+
+def transpose_nibbles(packed: Tensor) -> Tensor:
+    """A matrix of four-bit values, [rows, columns / 2], as [columns, rows / 2].
+
+    This moves whole bytes, which is several times faster than unpacking and packing again.
+    """
+    if len(packed) % 2:
+        packed = F.pad(packed, (0, 0, 0, 1))
+    even, odd = packed[0::2], packed[1::2]
+    low, high = even & 15 | odd << 4, even >> 4 | odd & 0xF0
+    return torch.stack([low.T.contiguous(), high.T.contiguous()], dim=1).flatten(0, 1)
 
 
 def packed_values(words: Tensor, bits: int, inputs: int) -> Tensor:
