@@ -1,5 +1,6 @@
 """How far each fast mode and each quantised copy is from float32. See scripts/benchmark."""
 
+import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,9 +28,8 @@ PHOTOS += " hubble_deep_field.jpg"
 QUESTION = "Describe this picture in great detail."
 SERVED_TOKENS = 32
 COPIES = {  # of the decoder's layers, rounded to the nearest level with no calibration data
-    "FP8 by block": Fp8(fp8("block", block_structure=[128, 128])),
-    "int8 by channel": CompressedTensors(ints(8), format="int-quantized"),
     "four bits in groups of 32, with zeros": CompressedTensors(ints(4, 32, zeros=True)),
+    "FP8 by block": Fp8(fp8("block", block_structure=[128, 128])),
 }
 
 
@@ -75,6 +75,9 @@ def served_beside_twin(folder, twin):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--copies", action="store_true", help="measure only the quantised copies")
+    only_copies = parser.parse_args().copies
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     pixels, sequences, expected, config = reference()
@@ -91,9 +94,10 @@ def main():
         )
 
     family, fastest = open_model(DEFAULT_MODEL), fastest_dtype(CPU)
-    for dtype in ("float16", "bfloat16"):
-        report(dtype, family, dtype)
-    report("int8", family, fastest, int8=True)
+    if not only_copies:
+        report("float16", family, "float16")
+        report("bfloat16", family, "bfloat16")
+        report("int8", family, fastest, int8=True)
     for label, recipe in COPIES.items():
         with TemporaryDirectory() as scratch:
             folder, twin = Path(scratch, "copy"), Path(scratch, "twin")
