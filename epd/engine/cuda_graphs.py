@@ -32,7 +32,7 @@ def buckets(rows: int) -> list[int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Graphs:
+class GraphConfig:
     capture: Capture
     sizes: Sequence[int]  # smallest first
     table_width: int  # the most blocks of one sequence
@@ -45,7 +45,7 @@ class CudaGraphRunner:
     padding rows write to the spare block at the end of each pool.
     """
 
-    def __init__(self, decoder: Decoder, pools: Mapping[str, Tensor], graphs: Graphs) -> None:
+    def __init__(self, decoder: Decoder, pools: Mapping[str, Tensor], graphs: GraphConfig) -> None:
         config, self.most = decoder.config, graphs.sizes[-1]
         self._decoder = decoder
         self._pools = pools

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from epd.protocol.messages import Failed, Timed, Token
+from epd.protocol.messages import Failed, SpanEvent, Token
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,4 +22,4 @@ class FirstTokens:
     cached_tokens: int
 
 
-Output = Admitted | FirstTokens | Token | Failed | Timed
+Output = Admitted | FirstTokens | Token | Failed | SpanEvent

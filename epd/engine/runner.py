@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from epd.engine.cuda_graphs import CudaGraphRunner, Graphs
+from epd.engine.cuda_graphs import CudaGraphRunner, GraphConfig
 from epd.errors import WorkerLost
 from epd.kernels.batch import PagedBatch, SequenceSlice
 from epd.kernels.device import upload
@@ -40,7 +40,7 @@ class StepInput:
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, blocks: Mapping[str, int] | int, graphs: Graphs | None = None
+        self, decoder: Decoder, blocks: Mapping[str, int] | int, graphs: GraphConfig | None = None
     ) -> None:
         """`blocks` is the size of each cache group's pool, or one size for all.
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from epd.engine.request import Request, Sequence, Status
-from epd.protocol.messages import StageCounts, Timed
+from epd.protocol.messages import SpanEvent, StageCounts
 
 Phase = Literal["prefill", "decode"]
 
@@ -31,10 +31,10 @@ class EngineStats:
             self.counts[phase].batches += 1
 
 
-def end_phase(request: Request) -> Timed | None:
+def end_phase(request: Request) -> SpanEvent | None:
     """The span of the prefill or decode that ends now, if any step of it has run."""
     start, request.started_at = request.started_at, None
-    return Timed(request.id, _phase_of(request), start, time.time()) if start else None
+    return SpanEvent(request.id, _phase_of(request), start, time.time()) if start else None
 
 
 def _phase_of(request: Request) -> Phase:

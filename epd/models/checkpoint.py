@@ -40,7 +40,7 @@ class Settings(dict[str, Any]):
         given = {key: value for key, value in self.items() if value is not None}
         return Settings(defaults | given, self.source)
 
-    def require(self, key: str, *supported: Any) -> None:
+    def allow_only(self, key: str, *supported: Any) -> None:
         """Refuse a feature that epd lacks, rather than ignore it and answer wrongly."""
         if (value := self.get(key)) is not None and value not in supported:
             raise ModelError(f"{self.source} sets {key} to {value!r}, which epd does not support.")

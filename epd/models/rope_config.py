@@ -47,15 +47,15 @@ def read_rope(
     """
     given = rope_parameters(text) if parameters is None else parameters
     for name in ("rope_type", "type"):
-        given.require(name, *_KEYS_BY_TYPE, *(["mrope"] if mrope else []))
+        given.allow_only(name, *_KEYS_BY_TYPE, *(["mrope"] if mrope else []))
     kind = given.get("rope_type", given.get("type", "default")).replace("mrope", "default")
     for unknown in (
         given.keys() - _COMMON_KEYS - _KEYS_BY_TYPE[kind] - (_MROPE_KEYS if mrope else set())
     ):
-        given.require(unknown)
+        given.allow_only(unknown)
     if not partial:
         for settings in (text, given):
-            settings.require("partial_rotary_factor", 1)
+            settings.allow_only("partial_rotary_factor", 1)
     given = Settings(given, given.source if kind == "default" else f"{given.source} ({kind})")
     theta = _positive(given if "rope_theta" in given else text, "rope_theta")
     share = given.get("partial_rotary_factor", text.get("partial_rotary_factor", 1))
@@ -107,7 +107,7 @@ def _positive(settings: Settings, key: str) -> float:
 
 
 def _mrope_axes(rope: Settings, mrope: Mrope, pairs: int) -> tuple[int, ...]:
-    rope.require("mrope_interleaved", mrope.interleaved)
+    rope.allow_only("mrope_interleaved", mrope.interleaved)
     section = rope.get("mrope_section", mrope.section)
     if len(section) != 3 or sum(section) != pairs:
         raise ModelError(

@@ -36,10 +36,10 @@ class TextConfig:
         self.norm = RmsNorm(keys["rms_norm_eps"])
         self._tied = any(each.get("tie_word_embeddings") for each in (config, keys))
         for feature in ("attention_bias", "mlp_bias", "rope_interleaved", "qk_layer_norms"):
-            keys.require(feature, False)
-        keys.require("dual_chunk_attention_config")
+            keys.allow_only(feature, False)
+        keys.allow_only("dual_chunk_attention_config")
         for settings in (config, keys):
-            settings.require("is_causal", True)
+            settings.allow_only("is_causal", True)
 
     def attention(self, mrope: Mrope | None = None, **options: Any) -> Attention:
         """`options` are fields of `Attention`, which add to the config's or replace them."""
@@ -55,7 +55,7 @@ class TextConfig:
         return Attention(**fields)
 
     def mlp(self) -> Mlp:
-        self.keys.require("hidden_act", "silu")
+        self.keys.allow_only("hidden_act", "silu")
         return Mlp(self.keys["intermediate_size"])
 
     def decoder(self, layers: Sequence[Layer], **options: Any) -> DecoderConfig:
@@ -80,9 +80,9 @@ class TextConfig:
     def require_full_attention(self) -> None:
         keys = self.keys
         for kind in set(keys.get("layer_types", ())):
-            Settings({"layer_types": kind}, keys.source).require("layer_types", "full_attention")
-        keys.require("use_sliding_window", False)
-        keys.require("per_layer_config", {})
+            Settings({"layer_types": kind}, keys.source).allow_only("layer_types", "full_attention")
+        keys.allow_only("use_sliding_window", False)
+        keys.allow_only("per_layer_config", {})
         is_in_use = self.window and self.window < keys["max_position_embeddings"]
         if is_in_use and "use_sliding_window" not in keys:
             raise ModelError(

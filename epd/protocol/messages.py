@@ -29,7 +29,7 @@ class Consumer:
     """The process that will pull the tensors that a command produces."""
 
     transports: Transports
-    unhurried: bool = False  # it may pull minutes later, so its leases must not fill a pool
+    is_external: bool = False  # it may pull minutes later, so its leases must not fill a pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class SupplyPixels:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class EmbeddingFormat:
     """What embeddings must have in common with the model that takes them."""
 
     width: int
@@ -79,7 +79,7 @@ class Encoded:
     request_id: str
     parts: Mapping[PartKey, Handle]
     last: bool
-    origin: Origin
+    origin: EmbeddingFormat
     agents: Mapping[str, bytes] = field(repr=False)
 
 
@@ -145,8 +145,8 @@ class UnloadLora:
     digest: str
 
 
-Order = Encode | SupplyPixels | Encoded | Reserve | Generate  # may allocate memory
-Command = Order | Stop | Release | Renew | Decline | LoadLora | UnloadLora
+WorkCommand = Encode | SupplyPixels | Encoded | Reserve | Generate  # may allocate memory
+Command = WorkCommand | Stop | Release | Renew | Decline | LoadLora | UnloadLora
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +197,7 @@ SpanName = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class Timed:
+class SpanEvent:
     """A span of the request's trace, in seconds since the epoch by its worker's clock."""
 
     request_id: str
@@ -208,7 +208,7 @@ class Timed:
     nbytes: int | None = None
 
 
-Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | Timed | LoraLoaded
+Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | SpanEvent | LoraLoaded
 Emit = Callable[[Event], None]
 
 

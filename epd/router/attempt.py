@@ -227,7 +227,7 @@ def _unfinished_choices(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
 
 def _external_consumer(producer: Replica) -> Consumer:
     """A program that drives the stages may pull from any host, and at any time."""
-    return Consumer(replace(producer.transports, shm_domain=None), unhurried=True)
+    return Consumer(replace(producer.transports, shm_domain=None), is_external=True)
 
 
 def _expect(event: object, kind: type[AnEvent]) -> AnEvent:

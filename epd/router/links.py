@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epd.protocol.messages import Encoded, Prefilled, Timed
+from epd.protocol.messages import Encoded, Prefilled, SpanEvent
 
 GATEWAY = "gateway"
 
@@ -28,7 +28,7 @@ class Producers:
         else:
             self._embeddings[worker] += sum(handle.nbytes for handle in event.parts.values())
 
-    def crossings(self, worker: str, pull: Timed) -> Iterator[tuple[Link, int]]:
+    def crossings(self, worker: str, pull: SpanEvent) -> Iterator[tuple[Link, int]]:
         """The pull's bytes by link. Embeddings are credited to the encoders that reported first."""
         transport, rest = pull.transport or "", pull.nbytes or 0
         if pull.name == "pull_embeddings":

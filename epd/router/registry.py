@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from epd.config import Config
 from epd.errors import Preempted, Unavailable, WorkerDied, WorkerLost
-from epd.protocol.messages import Renew, Timed, Token
+from epd.protocol.messages import Renew, SpanEvent, Token
 from epd.router.quarantine import Quarantine
 from epd.router.replicas import AttemptChannel, Replica
 from epd.router.traces import Traces
@@ -179,7 +179,7 @@ class WorkerRegistry:
                     if not isinstance(event, Token):
                         self._traces.observe(replica.id, replica.clock.offset, event)
                     channel = self._channels.get(event.request_id)
-                    if channel and channel in replica.work and not isinstance(event, Timed):
+                    if channel and channel in replica.work and not isinstance(event, SpanEvent):
                         try:
                             channel.on_event(replica, event)
                         except Exception as error:  # or all of the worker's requests would hang

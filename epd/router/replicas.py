@@ -14,11 +14,11 @@ from epd.protocol.messages import (
     Failed,
     LoadLora,
     NeedPixels,
-    Order,
     Release,
     Renew,
     Reserved,
     Stop,
+    WorkCommand,
 )
 from epd.router.clock import Clock
 from epd.router.workers import WorkerClient
@@ -116,7 +116,7 @@ class AttemptChannel:
             self.replicas.add(replica)
         return replica
 
-    def send(self, replica: Replica, command: Order | Stop | LoadLora) -> None:
+    def send(self, replica: Replica, command: WorkCommand | Stop | LoadLora) -> None:
         if self in replica.work:
             replica.worker.send(command)
             self._first_commands.setdefault(replica, replica.worker.sent)

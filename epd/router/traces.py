@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-from epd.protocol.messages import Encoded, Event, NeedPixels, Prefilled, Timed
+from epd.protocol.messages import Encoded, Event, NeedPixels, Prefilled, SpanEvent
 from epd.protocol.prompt import Prompt
 from epd.router.links import GATEWAY, Link, Producers
 
@@ -84,7 +84,7 @@ class Trace:
         now, self._tokens = self.at(time.time()), None
         self.events.append(TraceEvent(name, now, now, cause=str(error)[:_CAUSE_CHARACTERS]))
 
-    def note_span(self, worker: str, timed: Timed, offset: float = 0.0) -> None:
+    def note_span(self, worker: str, timed: SpanEvent, offset: float = 0.0) -> None:
         # The offset is an estimate, and its error must not put a span before the arrival.
         start, end = (max(self.at(moment - offset), 0.0) for moment in (timed.start, timed.end))
         self.spans.append(TraceSpan(timed.name, worker, start, end, timed.transport, timed.nbytes))
@@ -126,7 +126,7 @@ class Traces:
         if (trace := self.find(request_id)) is None:
             return
         match event:
-            case Timed():
+            case SpanEvent():
                 trace.note_span(worker, event, offset)
                 self.links.update(dict(trace.producers[attempt_number].crossings(worker, event)))
             case NeedPixels():
@@ -139,4 +139,4 @@ class Traces:
 
     def record_preprocess(self, request_id: str, start: float) -> None:
         if trace := self.find(request_id):
-            trace.note_span(GATEWAY, Timed(request_id, "preprocess", start, time.time()))
+            trace.note_span(GATEWAY, SpanEvent(request_id, "preprocess", start, time.time()))

@@ -9,7 +9,7 @@ from epd.engine.core import Engine
 from epd.engine.outputs import Admitted
 from epd.errors import HandoverError
 from epd.protocol.handover import KvHandle
-from epd.protocol.messages import Emit, Failed, Generate, Reserve, Reserved, Timed
+from epd.protocol.messages import Emit, Failed, Generate, Reserve, Reserved, SpanEvent
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.positions import check_positions
 from epd.transfer.pulls import Pull
@@ -77,7 +77,9 @@ class DecodeStage:
         if pull.error:
             self._emit(Failed(request_id, pull.error))
             return
-        self._emit(Timed(request_id, "pull_kv", start, time.time(), pull.transport, pull.nbytes))
+        self._emit(
+            SpanEvent(request_id, "pull_kv", start, time.time(), pull.transport, pull.nbytes)
+        )
         firsts = dict(zip(command.job.choices, params.first_gen_tokens, strict=True))
         self._engine.start_decoding(request_id, firsts, params.mrope_position_deltas)
         self.release(request_id)

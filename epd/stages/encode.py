@@ -20,9 +20,9 @@ from epd.protocol.messages import (
     Encoded,
     Failed,
     NeedPixels,
+    SpanEvent,
     StageCounts,
     SupplyPixels,
-    Timed,
 )
 from epd.stages.cache_waiters import CacheWaiters
 from epd.stages.encode_queue import EncodeQueue, PriorityQueue, QueuedPart
@@ -148,7 +148,7 @@ class EncodeStage:
             for entry in batch:
                 self._cache.mark_ready(entry)
             for request_id in {entry.producer for entry in batch if entry.producer}:
-                self._emit(Timed(request_id, "encode", start, time.time()))
+                self._emit(SpanEvent(request_id, "encode", start, time.time()))
         self._cache.release(batch)
         for part in batch.values():
             self._inbox.release(part.delivery)
@@ -203,7 +203,7 @@ class EncodeStage:
             self._emit(Failed(request_id, pull.error))
         else:
             span = delivery.start, time.time(), pull.transport, pull.nbytes
-            self._emit(Timed(request_id, "pull_pixels", *span))
+            self._emit(SpanEvent(request_id, "pull_pixels", *span))
             self._queue.receive(delivery, self._requests[request_id].lora)
         self._inbox.release(delivery)
 
@@ -228,7 +228,7 @@ class EncodeStage:
             for entry in entries
         ]
         # A consumer that may take minutes gets a copy, if its leases would crowd the cache.
-        is_crowded = consumer.unhurried and 2 * cache.held_bytes > cache.nbytes
+        is_crowded = consumer.is_external and 2 * cache.held_bytes > cache.nbytes
         transports = Transports() if is_crowded else consumer.transports
         request.is_exporting, send = True, partial(self._send, request, entries)
         self._transfers.exports.start(payloads, request.command.request_id, transports, send)

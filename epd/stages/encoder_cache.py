@@ -14,7 +14,7 @@ from torch import Tensor
 from epd.errors import EpdError, RequestError
 from epd.kernels.device import upload
 from epd.protocol.handles import Extent
-from epd.protocol.messages import Origin
+from epd.protocol.messages import EmbeddingFormat
 from epd.protocol.prompt import PartKey
 from epd.transfer.tensors import region_of
 
@@ -49,7 +49,7 @@ class EncoderCache:
         self.region = region_of(self.table.view(self._size, -1))
         self.nbytes = self.table.nbytes
         self._block_bytes = self.nbytes // self._size
-        self.origin = Origin(width, str(dtype).removeprefix("torch."), model)
+        self.origin = EmbeddingFormat(width, str(dtype).removeprefix("torch."), model)
         self._free = list(reversed(range(self._size)))
         self._entries: dict[PartKey, Entry] = {}
         self._idle: OrderedDict[Entry, None] = OrderedDict()  # ready, not held; oldest first

@@ -13,13 +13,13 @@ from epd.errors import EmbeddingMismatch, EpdError, MissingItem, PlaceholderMism
 from epd.protocol.handles import Handle, Transports
 from epd.protocol.handover import EncodedItem, KvHandle
 from epd.protocol.messages import (
+    EmbeddingFormat,
     Emit,
     Encoded,
     Failed,
     Generate,
-    Origin,
     Prefilled,
-    Timed,
+    SpanEvent,
 )
 from epd.protocol.prompt import MediaItem, PartKey, parts_of
 from epd.stages.cache_waiters import CacheWaiters
@@ -70,7 +70,7 @@ class PrefillStage:
         params, prompt = command.params, command.job.prompt
         self._cache.check_fits(parts_of(prompt.items))
         for encoded in params.ec_items.values():
-            self._check_origin(Origin(encoded.width, encoded.dtype, encoded.model))
+            self._check_origin(EmbeddingFormat(encoded.width, encoded.dtype, encoded.model))
         for item in prompt.items:
             if item.mm_hash in params.ec_items:
                 _check_count(item, params.ec_items[item.mm_hash])
@@ -132,7 +132,7 @@ class PrefillStage:
         else:
             state = self._engine.export_state(request_id)
             # A consumer that may take minutes gets a copy, if its lease would crowd the pool.
-            is_crowded = consumer.unhurried and self._engine.is_crowded
+            is_crowded = consumer.is_external and self._engine.is_crowded
             transports = Transports() if is_crowded else consumer.transports
             delta = command.params.mrope_position_deltas or 0
             self._engine.abort(request_id)
@@ -147,7 +147,7 @@ class PrefillStage:
     def _on_entry_changed(self, entry: Entry) -> None:
         self._with_news.update(dict.fromkeys(self._waiters.of(entry)))
 
-    def _check_origin(self, theirs: Origin) -> None:
+    def _check_origin(self, theirs: EmbeddingFormat) -> None:
         own = self._cache.origin
         if (theirs.width, theirs.dtype) != (own.width, own.dtype):
             raise EmbeddingMismatch(
@@ -196,7 +196,7 @@ class PrefillStage:
                 self._cache.mark_ready(entry)
         if not pull.error:
             span = start, time.time(), pull.transport, pull.nbytes
-            self._emit(Timed(request_id, "pull_embeddings", *span))
+            self._emit(SpanEvent(request_id, "pull_embeddings", *span))
         self._cache.release(entries)
 
     def _report(self, command: Generate, event: FirstTokens, kv: KvHandle | None) -> None:

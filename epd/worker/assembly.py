@@ -9,7 +9,7 @@ import torch
 from epd.config import Config
 from epd.engine.cache.manager import CacheManager
 from epd.engine.core import Engine
-from epd.engine.cuda_graphs import Graphs, buckets
+from epd.engine.cuda_graphs import GraphConfig, buckets
 from epd.engine.runner import Runner, StepInput
 from epd.engine.sampling.grammar import GrammarCompiler, Vocabulary
 from epd.engine.scheduler import Scheduler
@@ -31,7 +31,7 @@ from epd.transfer.transfers import Transfers
 from epd.worker.adapters import AdapterStore
 from epd.worker.budget import room_for_kv
 from epd.worker.follower import Follower
-from epd.worker.pipeline import Language, Pipeline, Vision
+from epd.worker.pipeline import LanguageModel, Pipeline, VisionEncoder
 from epd.worker.profiling import largest_batch, largest_step
 from epd.worker.rank_context import RankContext
 from epd.worker.sizing import (
@@ -55,7 +55,7 @@ def assemble(family: Family, config: Config, rank: RankContext) -> tuple[Pipelin
     if "E" in rank.role:
         kernels = tower_kernels(rank.device, rank.dtype, config.quantization == "int8")
         kernels.tower_lora = store.slots_for(kernels)
-        vision = Vision(
+        vision = VisionEncoder(
             family.load_tower(store.watching(family.weights()), kernels),
             kernels,
             PixelInbox(BufferPool(config.pixel_ring_bytes), transfers),
@@ -124,7 +124,7 @@ def _language(
     transfers: Transfers,
     reserve: MemoryReserve,
     store: AdapterStore,
-) -> Language:
+) -> LanguageModel:
     model, checkpoint = family.decoder, family.checkpoint
     runner, region, descriptors = _load_shard(family, config, rank, transfers, reserve, store)
     peers = [PeerRegion(descriptors[n], rank.ranks, n) for n in range(1, rank.ranks.size)]
@@ -141,7 +141,7 @@ def _language(
         scheduler, runner, grammars, table, runs_ahead=not rank.on_cpu, adapters=store.adapters
     )
     exchange = KvExchange(runner, checkpoint.identity, [region, *peers], transfers)
-    return Language(engine, exchange, peers)
+    return LanguageModel(engine, exchange, peers)
 
 
 def _load_shard(
@@ -181,8 +181,8 @@ def _load_shard(
     return runner, region, [descriptor for descriptor, _ in gathered]
 
 
-def _graphs(config: Config, rank: RankContext, decoder: Decoder) -> Graphs | None:
+def _graphs(config: Config, rank: RankContext, decoder: Decoder) -> GraphConfig | None:
     if not (rank.gpu and "D" in rank.role and rank.gpu.can_capture(decoder.kernels)):
         return None
     sizes = buckets(min(config.max_num_seqs, config.step_tokens(rank.on_cpu)))
-    return Graphs(rank.gpu.capture, sizes, blocks_for(decoder.config.context))
+    return GraphConfig(rank.gpu.capture, sizes, blocks_for(decoder.config.context))

@@ -26,13 +26,13 @@ from epd.protocol.messages import (
     Load,
     LoadLora,
     LoraLoaded,
-    Order,
     Release,
     Renew,
     Reserve,
     Stop,
     SupplyPixels,
     UnloadLora,
+    WorkCommand,
 )
 from epd.stages.decode import DecodeStage
 from epd.stages.encode import EncodeStage
@@ -52,7 +52,7 @@ _GRAMMAR_POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True, slots=True)
-class Vision:
+class VisionEncoder:
     tower: VisionTower
     kernels: Kernels
     inbox: PixelInbox
@@ -60,7 +60,7 @@ class Vision:
 
 
 @dataclass(frozen=True, slots=True)
-class Language:
+class LanguageModel:
     engine: Engine
     exchange: KvExchange
     peers: Sequence[PeerRegion]  # the other ranks
@@ -74,9 +74,9 @@ class Pipeline:
         lease_seconds: float,
         clock: Callable[[], float],
         *,
-        vision: Vision | None,
+        vision: VisionEncoder | None,
         cache: EncoderCache | None,
-        language: Language | None,
+        language: LanguageModel | None,
         store: AdapterStore,
     ) -> None:
         self.transfers = transfers
@@ -238,7 +238,7 @@ class Pipeline:
         except ModelError as error:
             self._emit(Failed(command.request_id, error))
 
-    def _dispatch(self, command: Order) -> None:
+    def _dispatch(self, command: WorkCommand) -> None:
         match command:
             case Encode() if self._encode:
                 self._encode.submit(command)

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from epd.engine.cuda_graphs import Graphs
+from epd.engine.cuda_graphs import GraphConfig
 from epd.engine.runner import Runner, StepInput
 from epd.engine.sampling.penalties import Penalties
 from epd.engine.sampling.sampler import SamplerOutput
@@ -38,7 +38,7 @@ def largest_batch(
     )
 
 
-def largest_step(decoder: Decoder, graphs: Graphs | None, sequences: int, tokens: int) -> None:
+def largest_step(decoder: Decoder, graphs: GraphConfig | None, sequences: int, tokens: int) -> None:
     """Run a step of `tokens` rows, in which each of `sequences` samples with every option.
 
     The pools have only one block here, so every token writes to that block.

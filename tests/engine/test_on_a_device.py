@@ -9,7 +9,7 @@ import torch
 
 from epd.engine.cache.manager import CacheManager
 from epd.engine.core import Engine
-from epd.engine.cuda_graphs import Graphs, buckets
+from epd.engine.cuda_graphs import GraphConfig, buckets
 from epd.engine.outputs import FirstTokens
 from epd.engine.runner import Runner, StepInput
 from epd.engine.sampling.grammar import GrammarCompiler
@@ -73,7 +73,7 @@ def test_a_replay_equals_the_plain_step_and_its_padding_writes_only_the_spare_bl
     use_few_splits(monkeypatch)
     model = models(name)
     plain = Runner(decoder_of(model, Kernels(CPU, torch.float32)), 16)
-    graphs = Graphs(record, sizes, table_width=12)
+    graphs = GraphConfig(record, sizes, table_width=12)
     replayed = Runner(decoder_of(model, TritonKernels(CPU, torch.float32)), 16, graphs)
     for group, pool in plain.pools.items():
         replayed.pools[group][:16] = pool.normal_(generator=torch.Generator().manual_seed(0))
@@ -139,7 +139,7 @@ def test_a_step_is_queued_before_the_one_wait_for_the_last(models, monkeypatch, 
     """One batch has a prompt's positions from the host, and a token that never left the device."""
     model, log, events = models(name), [], []
     decoder = decoder_of(model, TritonKernels(META, torch.bfloat16))
-    runner = Runner(decoder, 32, Graphs(PretendGpu().capture, [1, 2], 8))
+    runner = Runner(decoder, 32, GraphConfig(PretendGpu().capture, [1, 2], 8))
     table = torch.empty(4, decoder.config.embedding_width, dtype=torch.bfloat16, device=META)
     scheduler = Scheduler(CacheManager(decoder.config.cache_groups, runner.blocks), 4, 16)
     engine, steps = Engine(scheduler, runner, GrammarCompiler(None), table, runs_ahead=True), []

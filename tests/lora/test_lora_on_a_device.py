@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from epd.engine.cuda_graphs import Graphs
+from epd.engine.cuda_graphs import GraphConfig
 from epd.engine.runner import Runner, StepInput
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.lora_slots import LoraSlots
@@ -30,7 +30,10 @@ def test_a_graph_that_was_captured_without_adapters_replays_with_any(models, ada
         kernels, lora = kind(CPU, torch.float32), LoraSlots(2, 16, CPU, torch.float32)
         return Runner(Decoder(family.decoder, family.weights(), kernels, Ranks(), lora), 4, graphs)
 
-    plain, replayed = runner(Kernels), runner(TritonKernels, Graphs(record, [4], table_width=1))
+    plain, replayed = (
+        runner(Kernels),
+        runner(TritonKernels, GraphConfig(record, [4], table_width=1)),
+    )
     slices, rows = {"kv": [SequenceSlice(0, 1, [block]) for block in range(3)]}, [0, 1, 2]
     seen = []
     for slots, loads in [([0, -1, 1], {0: a, 1: b}), ([0, 0, -1], {0: b}), (None, {})]:

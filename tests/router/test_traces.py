@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from epd.protocol.messages import Timed
+from epd.protocol.messages import SpanEvent
 from epd.router.clock import Clock
 from tests.support.endpoint import cached_tokens, wait_until
 from tests.support.local import serve_locally
@@ -26,7 +26,9 @@ def skew(worker):
     async def skewed_events():
         async for batch in events():
             yield [
-                replace(e, start=e.start + seconds, end=e.end + seconds) if type(e) is Timed else e
+                replace(e, start=e.start + seconds, end=e.end + seconds)
+                if type(e) is SpanEvent
+                else e
                 for e in batch
             ]
 

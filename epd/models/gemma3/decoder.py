@@ -82,9 +82,9 @@ def read_decoder(config: Settings, sees_images: bool) -> DecoderConfig:
     text = TextConfig(config, _DEFAULTS)
     keys, norm = text.keys, RmsNorm(text.norm.eps, offset=1.0)
     for feature in ("attn_logit_softcapping", "final_logit_softcapping"):
-        keys.require(feature)
-    keys.require("per_layer_config", {})
-    keys.require("use_bidirectional_attention", False)
+        keys.allow_only(feature)
+    keys.allow_only("per_layer_config", {})
+    keys.allow_only("use_bidirectional_attention", False)
 
     def attention(kind: str) -> Attention:
         return text.attention(
@@ -105,7 +105,7 @@ def layer_types(text: TextConfig, period: int) -> list[str]:
     usual = [WINDOWED if (index + 1) % period else FULL for index in range(text.layer_count)]
     kinds, source = list(text.keys.get("layer_types", usual)), text.keys.source
     for kind in kinds:
-        Settings({"layer_types": kind}, source).require("layer_types", FULL, WINDOWED)
+        Settings({"layer_types": kind}, source).allow_only("layer_types", FULL, WINDOWED)
     if len(kinds) != text.layer_count:
         raise ModelError(
             f"{source} has {len(kinds)} layer_types, but num_hidden_layers is {text.layer_count}."
@@ -124,7 +124,7 @@ def window_of(text: TextConfig, kind: str) -> int | None:
 
 
 def gelu_mlp(keys: Settings, factor: int = 1) -> Mlp:
-    keys.require("hidden_activation", "gelu_pytorch_tanh")
+    keys.allow_only("hidden_activation", "gelu_pytorch_tanh")
     return Mlp(keys["intermediate_size"] * factor, "gelu_tanh")
 
 
@@ -132,7 +132,7 @@ def _rope_parameters(keys: Settings, kind: str) -> Settings:
     """In the older spelling, `rope_theta` and `rope_scaling` are for the full layers alone."""
     by_kind = keys.section("rope_parameters").with_defaults(**{FULL: {}, WINDOWED: {}})
     for unknown in by_kind.keys() - {FULL, WINDOWED}:
-        by_kind.require(unknown)
+        by_kind.allow_only(unknown)
     given = by_kind.section(kind)
     if kind == FULL and "rope_scaling" in keys:
         given = Settings(given | keys.section("rope_scaling"), keys.source)

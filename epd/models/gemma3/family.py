@@ -43,14 +43,14 @@ class Gemma3(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config.with_defaults(mm_tokens_per_image=256, image_token_index=262144)
-        config.section("text_config").require("model_type", "gemma3_text")
+        config.section("text_config").allow_only("model_type", "gemma3_text")
         self.decoder = read_decoder(config, sees_images=True)
         if config["image_token_index"] >= self.decoder.vocab_size:
             raise ModelError(f"{config.source}: image_token_index is not below vocab_size.")
         self._vision = vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
-        vision.require("model_type", "siglip_vision_model")
-        vision.require("hidden_act", "gelu_pytorch_tanh")
-        vision.require("num_channels", 3)
+        vision.allow_only("model_type", "siglip_vision_model")
+        vision.allow_only("hidden_act", "gelu_pytorch_tanh")
+        vision.allow_only("num_channels", 3)
 
         tokens, patches = (
             config["mm_tokens_per_image"],
@@ -62,13 +62,13 @@ class Gemma3(Family):
                 f"{config.source}: {patches} by {patches} patches cannot be pooled to an "
                 f"mm_tokens_per_image of {tokens}."
             )
-        checkpoint.settings("processor_config.json", optional=True).require(
+        checkpoint.settings("processor_config.json", optional=True).allow_only(
             "image_seq_length", tokens
         )
         processor = checkpoint.image_processor().with_defaults(**_PROCESSOR_DEFAULTS)
-        processor.require("size", dict.fromkeys(("height", "width"), vision["image_size"]))
-        processor.require("do_resize", True)
-        processor.require("do_pan_and_scan", False)
+        processor.allow_only("size", dict.fromkeys(("height", "width"), vision["image_size"]))
+        processor.allow_only("do_resize", True)
+        processor.allow_only("do_pan_and_scan", False)
         self._resample = Resample(processor["resample"])
         self._normalisation = Normalisation.of(processor)
 

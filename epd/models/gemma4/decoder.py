@@ -48,10 +48,10 @@ def read_decoder(
 ) -> DecoderConfig:
     text = TextConfig(config, defaults)
     keys = text.keys
-    keys.require("use_bidirectional_attention", "vision")
-    keys.require("rope_scaling")
+    keys.allow_only("use_bidirectional_attention", "vision")
+    keys.allow_only("rope_scaling")
     if per_layer_width := keys["hidden_size_per_layer_input"]:
-        keys.require("vocab_size_per_layer_input", keys["vocab_size"])
+        keys.allow_only("vocab_size_per_layer_input", keys["vocab_size"])
     # For this key null means causal, and not the default.
     given = config.get("text_config") or config
     both_ways = bool(placeholder_ids and {**defaults, **given}.get("use_bidirectional_attention"))
@@ -105,7 +105,7 @@ def _head_shape(keys: Settings, kind: str, index: int) -> dict[str, int]:
         for number in (number for number in listed if number.lstrip("0") == str(index or "")):
             own = listed.section(number).with_defaults()
             for unknown in own.keys() - _PER_LAYER_KEYS:
-                own.require(unknown, keys.get(unknown), [])
+                own.allow_only(unknown, keys.get(unknown), [])
             shape |= {key: own[key] for key in own.keys() & _PER_LAYER_KEYS}
     elif kind == FULL:
         shape["head_dim"] = keys["global_head_dim"]

@@ -64,8 +64,8 @@ class Gemma4(Family):
         self._videos = self._read_processor(
             checkpoint.video_processor(), max_soft_tokens=70, num_frames=32, do_normalize=True
         )
-        self._videos.require("do_sample_frames", True)
-        self._videos.require("fps")
+        self._videos.allow_only("do_sample_frames", True)
+        self._videos.allow_only("fps")
         self.normalisation = Normalisation.of(self._images)
         if Normalisation.of(self._videos) != self.normalisation:
             raise ModelError(
@@ -101,13 +101,13 @@ class Gemma4(Family):
 
     def _read_vision(self, given: Settings) -> Settings:
         vision = given.with_defaults(**_VISION_DEFAULTS)
-        vision.require("hidden_activation", "gelu_pytorch_tanh")
-        vision.require("attention_bias", False)
-        vision.require("num_key_value_heads", vision["num_attention_heads"])
+        vision.allow_only("hidden_activation", "gelu_pytorch_tanh")
+        vision.allow_only("attention_bias", False)
+        vision.allow_only("num_key_value_heads", vision["num_attention_heads"])
         rope = vision.section("rope_parameters").with_defaults(
             rope_theta=vision.get("rope_theta", 100.0)
         )
-        rope.require("rope_type", "axial", "default")
+        rope.allow_only("rope_type", "axial", "default")
         return Settings(vision | {"rope_theta": rope["rope_theta"]}, vision.source)
 
     def _longest_side(self) -> int:
@@ -117,9 +117,9 @@ class Gemma4(Family):
     def _read_processor(self, given: Settings, **defaults: Any) -> Settings:
         processor = given.with_defaults(**_PROCESSOR_DEFAULTS | defaults)
         for key in _PATCH_DEFAULTS:
-            processor.require(key, self.vision[key])
-        processor.require("max_soft_tokens", *get_args(SoftTokens))
-        processor.require("do_resize", True)
+            processor.allow_only(key, self.vision[key])
+        processor.allow_only("max_soft_tokens", *get_args(SoftTokens))
+        processor.allow_only("do_resize", True)
         return processor
 
     def _fit(self, size: Size, tokens: int) -> Size:
@@ -167,8 +167,8 @@ class Gemma4Unified(Gemma4):
 
     def _read_vision(self, given: Settings) -> Settings:
         vision = given.with_defaults(**_UNIFIED_VISION_DEFAULTS)
-        vision.require("output_proj_dims", vision["mm_embed_dim"])
-        vision.require("model_patch_size", vision["patch_size"] * vision["pooling_kernel_size"])
+        vision.allow_only("output_proj_dims", vision["mm_embed_dim"])
+        vision.allow_only("model_patch_size", vision["patch_size"] * vision["pooling_kernel_size"])
         return vision
 
     def _longest_side(self) -> int:

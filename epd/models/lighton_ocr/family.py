@@ -23,13 +23,13 @@ class LightOnOcr(Mistral3):
 
     def _read_decoder(self, config: Settings) -> DecoderConfig:
         text = TextConfig(config, QWEN2_DEFAULTS | {"head_dim": 128})
-        text.keys.require("model_type", "qwen3")
+        text.keys.allow_only("model_type", "qwen3")
         return text.dense_decoder(text.attention(qk_norm=text.norm))
 
     def _read_step(self, layout: Settings, images: Settings) -> int:
         """With a step of one patch, the tower sees an odd last row or column, but no token does."""
         steps = self._patch, self._unit
-        images.require("patch_size", *steps, *({"height": n, "width": n} for n in steps))
+        images.allow_only("patch_size", *steps, *({"height": n, "width": n} for n in steps))
         step = images["patch_size"]
         return int(step["width"] if isinstance(step, dict) else step)
 

@@ -64,19 +64,19 @@ class LlavaNext(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config.with_defaults(vision_feature_layer=-2, image_grid_pinpoints=_PINPOINTS)
-        config.require("projector_hidden_act", "gelu")
-        config.require("vision_feature_select_strategy", "default")
-        config.require("multimodal_projector_bias", True)
+        config.allow_only("projector_hidden_act", "gelu")
+        config.allow_only("vision_feature_select_strategy", "default")
+        config.allow_only("multimodal_projector_bias", True)
         keys = config.section("text_config").with_defaults(model_type="llama")
-        keys.require("model_type", *_TEXT_DEFAULTS)
+        keys.allow_only("model_type", *_TEXT_DEFAULTS)
         text = TextConfig(config, _TEXT_DEFAULTS[keys["model_type"]])
         self.decoder = text.dense_decoder(text.attention())
 
         self._vision = vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
-        vision.require("model_type", "clip_vision_model")
-        vision.require("hidden_act", "quick_gelu")
+        vision.allow_only("model_type", "clip_vision_model")
+        vision.allow_only("hidden_act", "quick_gelu")
         depth = vision["num_hidden_layers"]
-        config.require("vision_feature_layer", *range(-depth - 1, depth + 1))
+        config.allow_only("vision_feature_layer", *range(-depth - 1, depth + 1))
         self._layers: int = config["vision_feature_layer"] % (depth + 1)
         self._side: int = vision["image_size"]
         self._patches: int = self._side // vision["patch_size"]  # along a tile's side
@@ -86,9 +86,9 @@ class LlavaNext(Family):
 
         processor = checkpoint.image_processor().with_defaults(resample=3, **CLIP_STATISTICS)
         square = {"height": self._side, "width": self._side}
-        processor.require("size", square, {"shortest_edge": self._side})
-        processor.require("crop_size", square)
-        processor.require("image_grid_pinpoints", config["image_grid_pinpoints"])
+        processor.allow_only("size", square, {"shortest_edge": self._side})
+        processor.allow_only("crop_size", square)
+        processor.allow_only("image_grid_pinpoints", config["image_grid_pinpoints"])
         self._resample = Resample(processor["resample"])
         self._normalisation = Normalisation.of(processor)
 

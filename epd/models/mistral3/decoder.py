@@ -72,8 +72,8 @@ class _Factors:
 
 def read_decoder(config: Settings) -> DecoderConfig:
     keys = config.section("text_config").with_defaults(model_type="mistral")
-    keys.require("model_type", *_DEFAULTS)
-    keys.require("layer_types")
+    keys.allow_only("model_type", *_DEFAULTS)
+    keys.allow_only("layer_types")
     text = TextConfig(config, _DEFAULTS[keys["model_type"]])
     if keys["model_type"] == "mistral":
         attention = text.attention(window=text.window)

@@ -46,9 +46,9 @@ class Mistral3(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config.with_defaults(spatial_merge_size=2, tie_word_embeddings=True)
-        config.require("projector_hidden_act", "gelu")
-        config.require("multimodal_projector_bias", False)
-        config.require("vision_feature_layer", -1)
+        config.allow_only("projector_hidden_act", "gelu")
+        config.allow_only("multimodal_projector_bias", False)
+        config.allow_only("vision_feature_layer", -1)
         self.decoder = self._read_decoder(config)
         self._vision = _read_vision(config)
         self._merge: int = config["spatial_merge_size"]
@@ -56,13 +56,13 @@ class Mistral3(Family):
         self._unit: int = self._patch * self._merge  # the side of a token, in pixels
 
         layout = checkpoint.settings("processor_config.json", optional=True)
-        layout.require("patch_size", self._patch)
-        layout.require("spatial_merge_size", self._merge)
+        layout.allow_only("patch_size", self._patch)
+        layout.allow_only("spatial_merge_size", self._merge)
         images = checkpoint.image_processor().with_defaults(
             resample=3, size={"longest_edge": 1024}, **CLIP_STATISTICS
         )
-        images.require("do_resize", True)
-        images.require("do_center_crop", False)
+        images.allow_only("do_resize", True)
+        images.allow_only("do_center_crop", False)
         self._step = self._read_step(layout, images)
         self._longest: int = images.section("size")["longest_edge"]
         self._resample = Resample(images["resample"])
@@ -91,7 +91,7 @@ class Mistral3(Family):
     def _read_step(self, layout: Settings, images: Settings) -> int:
         """The number of pixels of which a picture's sides are made multiples."""
         for key, token in {"image": _IMAGE, "image_break": _BREAK, "image_end": _END}.items():
-            layout.require(f"{key}_token", token)
+            layout.allow_only(f"{key}_token", token)
         return self._unit
 
     def _text(self, rows: int, columns: int) -> str:
@@ -112,10 +112,10 @@ class Mistral3(Family):
 
 def _read_vision(config: Settings) -> Settings:
     vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
-    vision.require("model_type", "pixtral")
-    vision.require("hidden_act", "silu", "gelu")
-    vision.require("num_channels", 3)
-    vision.require("head_dim", vision["hidden_size"] // vision["num_attention_heads"])
-    vision.require("rope_scaling")
-    vision.section("rope_parameters").require("rope_type", "axial", "default")
+    vision.allow_only("model_type", "pixtral")
+    vision.allow_only("hidden_act", "silu", "gelu")
+    vision.allow_only("num_channels", 3)
+    vision.allow_only("head_dim", vision["hidden_size"] // vision["num_attention_heads"])
+    vision.allow_only("rope_scaling")
+    vision.section("rope_parameters").allow_only("rope_type", "axial", "default")
     return vision

@@ -64,17 +64,17 @@ class PaddleOcrVl(Family):
         self._vision = vision = self.config.section("vision_config").with_defaults(
             **_VISION_DEFAULTS
         )
-        vision.require("hidden_act", "gelu_pytorch_tanh")
-        vision.require("num_channels", 3)
-        vision.require("rope_scaling")
-        vision.section("rope_parameters").require("rope_type", "axial", "default")
+        vision.allow_only("hidden_act", "gelu_pytorch_tanh")
+        vision.allow_only("num_channels", 3)
+        vision.allow_only("rope_scaling")
+        vision.section("rope_parameters").allow_only("rope_type", "axial", "default")
         self._unit: int = vision["patch_size"] * vision["spatial_merge_size"]
 
         images = checkpoint.image_processor().with_defaults(resample=3, **CLIP_STATISTICS)
-        images.require("patch_size", vision["patch_size"])
-        images.require("merge_size", vision["spatial_merge_size"])
-        images.require("temporal_patch_size", 1)
-        images.require("do_resize", True)
+        images.allow_only("patch_size", vision["patch_size"])
+        images.allow_only("merge_size", vision["spatial_merge_size"])
+        images.allow_only("temporal_patch_size", 1)
+        images.allow_only("do_resize", True)
         self._budget = Budget.of(images, Budget(384 * 384, 1536 * 1536))
         self._resample = Resample(images["resample"])
         self._normalisation = Normalisation.of(images)
@@ -104,9 +104,9 @@ class PaddleOcrVl(Family):
 
 def _read_decoder(config: Settings) -> DecoderConfig:
     text = TextConfig(config, _TEXT_DEFAULTS)
-    text.keys.require("use_bias", False)
+    text.keys.allow_only("use_bias", False)
     # The published config has these keys, for the code that comes with the checkpoint.
-    text.keys.require("compression_ratio", 1)
-    text.keys.require("use_3d_rope", True)
-    text.keys.require("rope_is_neox_style", True)
+    text.keys.allow_only("compression_ratio", 1)
+    text.keys.allow_only("use_3d_rope", True)
+    text.keys.allow_only("rope_is_neox_style", True)
     return text.dense_decoder(text.attention(Mrope((16, 24, 24))))

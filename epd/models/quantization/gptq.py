@@ -24,7 +24,7 @@ class Gptq(Scheme):
         self._zeros_less_one = one_of(settings, layout, "gptq", "gptq_v2") == "gptq"
         one_of(settings, "is_marlin_format", False)
         one_of(settings, "pack_dtype", "int32")
-        settings.require("adapter")
+        settings.allow_only("adapter")
         # `dynamic` has other settings for the modules that match a pattern.
         dynamic = settings.section("dynamic").with_defaults()
         overrides = [dynamic.section(p).with_defaults(**settings) for p in dynamic if dynamic[p]]

@@ -74,7 +74,7 @@ class Qwen2Vl(Family):
         self.frames_a_part: int = self.vision["temporal_patch_size"]
         self.images = self._read_processor(checkpoint.image_processor())
         self.videos = self._read_processor(checkpoint.video_processor())
-        self.videos.require("cap_pixels_per_frame", False)
+        self.videos.allow_only("cap_pixels_per_frame", False)
         self.default_fps = self.videos.get("fps", 2)
         self.normalisation = Normalisation.of(self.images)
         if Normalisation.of(self.videos.with_defaults(**self.images)) != self.normalisation:
@@ -124,15 +124,15 @@ class Qwen2Vl(Family):
         vision = self.config.section("vision_config").with_defaults(
             spatial_merge_size=2, temporal_patch_size=2, rope_parameters={}, **self.vision_defaults
         )
-        vision.require("hidden_act", self.vision_defaults["hidden_act"])
+        vision.allow_only("hidden_act", self.vision_defaults["hidden_act"])
         for channels in ("in_channels", "in_chans"):
-            vision.require(channels, 3)
+            vision.allow_only(channels, 3)
         rope = vision.section("rope_parameters")
-        rope.require("rope_type", "axial", "default")
+        rope.allow_only("rope_type", "axial", "default")
         # transformers takes these as other spellings of the keys that the tower reads.
-        vision.require("num_attention_heads", vision["num_heads"])
-        vision.require("num_hidden_layers", vision["depth"])
-        vision.require("rope_theta", rope.get("rope_theta", 1e4))
+        vision.allow_only("num_attention_heads", vision["num_heads"])
+        vision.allow_only("num_hidden_layers", vision["depth"])
+        vision.allow_only("rope_theta", rope.get("rope_theta", 1e4))
         return vision
 
     def _read_decoder(self) -> DecoderConfig:
@@ -140,9 +140,9 @@ class Qwen2Vl(Family):
         return text.dense_decoder(text.attention(Mrope((16, 24, 24)), qkv_bias=True))
 
     def _read_processor(self, processor: Settings) -> Settings:
-        processor.require("patch_size", self.vision["patch_size"])
-        processor.require("merge_size", self.vision["spatial_merge_size"])
-        processor.require("temporal_patch_size", self.frames_a_part)
+        processor.allow_only("patch_size", self.vision["patch_size"])
+        processor.allow_only("merge_size", self.vision["spatial_merge_size"])
+        processor.allow_only("temporal_patch_size", self.frames_a_part)
         return processor.with_defaults(
             do_resize=True, resample=3, min_frames=4, max_frames=768, **CLIP_STATISTICS
         )

@@ -34,7 +34,7 @@ _MROPE = Mrope((11, 11, 10), interleaved=True)
 
 
 def hybrid_decoder(text: TextConfig, feed_forward: FeedForward, has_tower: bool) -> DecoderConfig:
-    text.keys.require("per_layer_config", {})
+    text.keys.allow_only("per_layer_config", {})
     norm = RmsNorm(text.norm.eps, offset=1)
     mixers: dict[str, Mixer] = {
         "linear_attention": _delta_net(text.keys),
@@ -42,7 +42,7 @@ def hybrid_decoder(text: TextConfig, feed_forward: FeedForward, has_tower: bool)
     }
     kinds = _layer_types(text)
     for kind in kinds:
-        Settings({"layer_types": kind}, text.keys.source).require("layer_types", *mixers)
+        Settings({"layer_types": kind}, text.keys.source).allow_only("layer_types", *mixers)
     return text.decoder([Layer(mixers[kind], feed_forward, norm) for kind in kinds])
 
 
@@ -60,7 +60,7 @@ def _layer_types(text: TextConfig) -> list[str]:
 
 
 def _delta_net(keys: Settings) -> GatedDeltaNet:
-    keys.require("output_gate_type", "silu", "swish")  # two names for one function
+    keys.allow_only("output_gate_type", "silu", "swish")  # two names for one function
     key_heads, value_heads = keys["linear_num_key_heads"], keys["linear_num_value_heads"]
     if key_heads < 1 or value_heads % key_heads:
         raise ModelError(
@@ -79,8 +79,8 @@ def _delta_net(keys: Settings) -> GatedDeltaNet:
 
 def _gated_attention(text: TextConfig, norm: RmsNorm, has_tower: bool) -> Attention:
     keys = text.keys
-    keys.require("attn_output_gate", True)
-    keys.require("use_sliding_window", False)
+    keys.allow_only("attn_output_gate", True)
+    keys.allow_only("use_sliding_window", False)
     rope = read_rope(keys, keys["head_dim"], _MROPE, partial=True)
     if not has_tower:  # text has the same position on all three axes, which is plain RoPE
         rope = replace(rope, axes=None)

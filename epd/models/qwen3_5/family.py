@@ -23,7 +23,7 @@ class Qwen35(Qwen3Vl):
         return hybrid_decoder(text, text.mlp(), has_tower)
 
     def _read_decoder(self) -> DecoderConfig:
-        self.vision.require("deepstack_visual_indexes", [])
+        self.vision.allow_only("deepstack_visual_indexes", [])
         return self.decoder_of(self.config, has_tower=True)
 
 

@@ -27,9 +27,9 @@ class Qwen35Moe(Qwen35):
     def decoder_of(config: Settings, has_tower: bool) -> DecoderConfig:
         text = TextConfig(config, _TEXT_DEFAULTS)
         # transformers ignores these keys of Qwen3, and computes as if they had these values.
-        text.keys.require("norm_topk_prob", True)
-        text.keys.require("decoder_sparse_step", 1)
-        text.keys.require("mlp_only_layers", [])
+        text.keys.allow_only("norm_topk_prob", True)
+        text.keys.allow_only("decoder_sparse_step", 1)
+        text.keys.allow_only("mlp_only_layers", [])
         shared = Mlp(text.keys["shared_expert_intermediate_size"])
         return hybrid_decoder(text, replace(read_experts(text), shared=shared), has_tower)
 

@@ -44,7 +44,7 @@ def sparse_layers(text: TextConfig, attention: Attention) -> list[Layer]:
 
 def read_experts(text: TextConfig) -> Experts:
     keys = text.keys
-    keys.require("hidden_act", "silu")
+    keys.allow_only("hidden_act", "silu")
     # transformers 5 saves `num_experts` as `num_local_experts`.
     count, top_k = keys.get("num_local_experts", keys["num_experts"]), keys["num_experts_per_tok"]
     if not 0 < top_k <= count:

@@ -25,6 +25,6 @@ _TEXT_DEFAULTS = {
 class Qwen3VlMoe(Qwen3Vl):
     def _read_decoder(self) -> DecoderConfig:
         text = TextConfig(self.config, _TEXT_DEFAULTS)
-        text.keys.require("norm_topk_prob", True)  # transformers always renormalises
+        text.keys.allow_only("norm_topk_prob", True)  # transformers always renormalises
         layers = sparse_layers(text, text.attention(MROPE, qk_norm=text.norm))
         return text.decoder(layers, deepstack=len(self.vision["deepstack_visual_indexes"]))

@@ -45,11 +45,11 @@ class SmolVlm(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config.with_defaults(scale_factor=2)
-        config.section("text_config").require("model_type", "llama")
+        config.section("text_config").allow_only("model_type", "llama")
         text = TextConfig(config, LLAMA_DEFAULTS)
         self.decoder = text.dense_decoder(text.attention())
         self._vision = config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
-        self._vision.require("hidden_act", "gelu_pytorch_tanh")
+        self._vision.allow_only("hidden_act", "gelu_pytorch_tanh")
         self._shuffle: int = config["scale_factor"]
 
         processor = checkpoint.image_processor().with_defaults(
