@@ -17,6 +17,7 @@ from epd.bench.workloads import Workload, make_requests
 from epd.config import DEFAULT_MODEL
 from epd.models.hub import open_model
 from epd.protocol.lora import DECODER_PREFIX
+from tests.support.endpoint import at_once
 from tests.support.process import serve
 
 STREAMS, ADAPTERS, RANK = 16, 4, 16
@@ -60,10 +61,8 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         modules = [f"{a}={write_adapter(family, folder / a, n)}" for n, a in enumerate(names)]
         flags = "--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *modules
-        plain, adapted = (
-            stack.enter_context(serve("--topology", arguments.topology, *own))
-            for own in ((), flags)
-        )
+        servers = [serve("--topology", arguments.topology, *own) for own in ((), flags)]
+        plain, adapted = at_once(stack.enter_context, servers)
         contestants = {
             "the base, without --enable-lora": (plain.url, [plain.model]),
             "the base, with --enable-lora": (adapted.url, [adapted.model]),
@@ -74,10 +73,11 @@ def main():
             for name, where in contestants.items():
                 tokens = arguments.tokens if seed else 2
                 rates[name].append(asyncio.run(tokens_per_second(*where, tokens, seed)))
-    medians = {name: statistics.median(own[1:]) for name, own in rates.items()}
-    for name, rate in medians.items():
-        share = rate / next(iter(medians.values()))
-        print(f"{STREAMS} streams, {name:32} {rate:6.0f} tokens/s {share:5.0%}")
+            print(f"round {seed}:", *(f"{own[-1]:6.0f}" for own in rates.values()), flush=True)
+        medians = {name: statistics.median(own[1:]) for name, own in rates.items()}
+        for name, rate in medians.items():
+            share = rate / next(iter(medians.values()))
+            print(f"{STREAMS} streams, {name:32} {rate:6.0f} tokens/s {share:5.0%}", flush=True)
 
 
 if __name__ == "__main__":
