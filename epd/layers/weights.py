@@ -63,7 +63,7 @@ class Weights:
         return tensor
 
     def has_matrix(self, name: str) -> bool:
-        return any(f"{name}.{own}" in self for own in self._module_tensors) or name in self
+        return any(full in self for own in self._module_tensors for full in tensor_names(name, own))
 
     def matrix(self, name: str, outputs: int, inputs: int, bias: bool = False) -> "Matrix":
         """The linear layer `name`, in whatever format the checkpoint has it."""

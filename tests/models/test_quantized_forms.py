@@ -1,6 +1,7 @@
 """The ways in which tools write quantised checkpoints, and what is refused before a start."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from tests.support.pictures import ask
 from tests.support.quantize import (
     RECIPES,
     CompressedTensors,
+    Gptq,
     calibrate,
     ints,
     read_config,
@@ -162,6 +164,36 @@ def test_gptq_may_have_other_settings_for_some_modules(write, tmp_path):
     edit_tensors(folder, lambda all: all.update({f"{DOWN}.{n}": own[n].contiguous() for n in own}))
     edit_tensors(tmp_path / "twin", lambda all: all.update({f"{DOWN}.weight": twin.contiguous()}))
     torch.testing.assert_close(logits(folder), logits(tmp_path / "twin"), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("bits", "written", "named"),
+    [(4, "gptq_v2", "gptq"), (8, "gptq_v2", "gptq"), (4, "gptq", "gptq_v2")],
+)
+def test_symmetric_gptq_is_read_right_under_either_formats_name(
+    models, tmp_path, bits, written, named
+):
+    """Qwen3.5's own GPTQ copies are reported to have the zeros of `gptq_v2` and to say `gptq`."""
+    folder, twin = tmp_path / "quantized", tmp_path / "twin"
+    write_quantized(models("qwen2").folder, folder, Gptq(ints(bits, 8), version=written), twin)
+    config = read_config(folder)
+    config["quantization_config"]["checkpoint_format"] = named
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(logits(folder), logits(twin), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["pack", "pack-zeros"])
+def test_packed_stacks_may_be_named_without_weight(write, recipe):
+    """Four-bit copies of Gemma 4's experts have `gate_up_proj_packed` and `gate_up_proj_scale`."""
+
+    def shorten(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+\.weight_", name)]:
+            tensors[name.replace(".weight_", "_")] = tensors.pop(name)
+        assert any(name.endswith("experts.gate_up_proj_packed") for name in tensors)
+
+    expected = logits(folder := write(recipe, "gemma4_experts", experts="stacked"))
+    edit_tensors(folder, shorten)
+    assert torch.equal(logits(folder), expected)
 
 
 ONLINE = {"config_groups": {"R4": {"type": "hadamard", "apply": [{"location": "input"}]}}}

@@ -30,6 +30,7 @@ class Gptq(Scheme):
         overrides = [dynamic.section(p).with_defaults(**settings) for p in dynamic if dynamic[p]]
         self._bits = {one_of(each, "bits", 4, 8) for each in (settings, *overrides)}
         self.blocks = [group_block(each) for each in (settings, *overrides)]
+        self._may_be_symmetric = any(each.get("sym", True) for each in (settings, *overrides))
 
     def read(self, module: Weights, outputs: int, inputs: int) -> "Quantized":
         from epd.kernels.quantized import Quantized
@@ -42,7 +43,10 @@ class Gptq(Scheme):
         packed = module.read_as(["int32"], "qweight", words.words_for(inputs, bits), outputs)
         packed_zeros = module.read_as(["int32"], "qzeros", groups, words.words_for(outputs, bits))
         zeros = (words.unpack(packed_zeros, bits, outputs).T + self._zeros_less_one) & (2**bits - 1)
-        is_symmetric = bool((zeros == 2 ** (bits - 1)).all())
+        # A symmetric module's zero is the middle level, whichever single value it has stored. Some
+        # checkpoints have the zeros of `gptq_v2` and say `gptq`, and vLLM never reads them.
+        expected = zeros[0, 0] if self._may_be_symmetric else 2 ** (bits - 1)
+        is_symmetric = bool((zeros == expected).all())
         weight = Quantized(
             words.packed_values(packed.T, bits, inputs),
             module.read("scales", groups, outputs).T,
