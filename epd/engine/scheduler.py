@@ -204,11 +204,20 @@ def _priority(sequence: Sequence) -> tuple[int, float]:
 def _within_loras(sequences: list[Sequence], most: int) -> list[Sequence]:
     """Those of the base model and of the first `most` adapters. The others keep their blocks.
 
-    The oldest sequence always runs, so no adapter starves, and none holds up the base model.
+    The oldest sequence that can run always does, so no adapter starves, and none holds up the base
+    model. A prompt that waits for the encoder claims no slot meanwhile.
     """
-    digests = [sequence.request.job.prompt.lora for sequence in sequences]
+    digests = (s.request.job.prompt.lora for s in sequences if not _awaits_encoder(s))
     chosen = {None, *list(dict.fromkeys(filter(None, digests)))[:most]}
-    return [s for s, digest in zip(sequences, digests, strict=True) if digest in chosen]
+    return [sequence for sequence in sequences if sequence.request.job.prompt.lora in chosen]
+
+
+def _awaits_encoder(sequence: Sequence) -> bool:
+    request, missing = sequence.request, sequence.request.first_missing
+    if missing is None or request.status is not Status.PREFILLING:
+        return False
+    image = request.image_around(missing)  # a bidirectional image cannot start without its end
+    return sequence.computed >= (image.start if image else missing)
 
 
 def _cut_for_snapshots(sequence: Sequence, end: int) -> int:

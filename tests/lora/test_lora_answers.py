@@ -81,6 +81,20 @@ def test_a_batch_mixes_the_base_with_as_many_adapters_as_it_has_slots(
         check_together(server, cases)
 
 
+def test_a_prompt_that_waits_for_the_encoder_leaves_its_slot_to_others(tiny, adapters):
+    whole, plain = adapters["whole"].oracle, adapters["plain"].oracle
+    with (
+        serve_locally(tiny, "1E1PD", max_loras=1, **serving(**adapters)) as server,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        requests = server.local["PD0"].pipeline._engine._requests
+        with server.local["E0"].compute.shut():
+            older = pool.submit(check, server, "whole", whole, PICTURE)
+            wait_until(lambda: any(r.sequences[0].is_running for r in [*requests.values()]))
+            pool.submit(check, server, "plain", plain, TEXT).result(timeout=15)
+        older.result()
+
+
 def test_split_over_unequal_ranks_from_the_caches_and_after_kills(tiny, tiny_oracle, adapters):
     settings = {"roles": {"P": {"tensor_parallel_size": 2}}, "max_num_batched_tokens": 37}
     with serve_locally(tiny, max_loras=2, **settings, **serving(**adapters)) as server:
