@@ -61,7 +61,7 @@ class PeftConfig(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             raise ModelError(f"{settings.source}: {fault['loc'][0]}: {fault['msg']}.") from None
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ModelError(
                 f"{settings.source}: a key of rank_pattern or alpha_pattern is no regular "
                 f"expression ({error})."

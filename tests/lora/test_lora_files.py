@@ -109,6 +109,12 @@ def test_a_key_that_is_not_honoured_is_refused_by_name(read, changed, key, value
         read(changed(**{key: value}))
 
 
+@pytest.mark.parametrize("pattern", ["a{99999999999}", "(" * 9999], ids=["repeats", "nesting"])
+def test_a_pattern_that_is_too_large_to_compile_is_refused(read, changed, pattern):
+    with pytest.raises(ModelError, match="alpha_pattern is no regular expression"):
+        read(changed(alpha_pattern={pattern: 4}))
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
