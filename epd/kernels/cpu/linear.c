@@ -103,11 +103,7 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
     if (m->scale) y[c] *= ((const vec *)m->scale)[tile * PANELS + c] * scale;
     if (m->bias) y[c] += ((const vec *)m->bias)[tile * PANELS + c];
     if (m->gated && c % 2) continue;
-    if (m->activation == SILU) y[c] = gate(y[c], y[c]);
-    if (m->activation == SIGMOID) y[c] = gate(splat(1), y[c]);
-    if (m->activation == QUICK_GELU) y[c] = gate(y[c], 1.702f * y[c]);
-    if (m->activation == GELU_TANH)  // (1 + tanh(u)) / 2 is the logistic function of 2u
-      y[c] = gate(y[c], y[c] * (1.5957691f + 1.5957691f * 0.044715f * y[c] * y[c]));
+    y[c] = activated(y[c], m->activation);
   }
   const int panels = m->gated ? PANELS / 2 : PANELS;
   for (int c = 0; c < panels; c++) {

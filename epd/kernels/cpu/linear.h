@@ -13,6 +13,17 @@
 
 enum { PLAIN, GELU_TANH, QUICK_GELU, SILU, SIGMOID };
 
+INLINE vec activated(vec y, i64 activation) {
+  switch (activation) {
+    case GELU_TANH:  // (1 + tanh(u)) / 2 is the logistic function of 2u
+      return gate(y, y * (1.5957691f + 1.5957691f * 0.044715f * y * y));
+    case QUICK_GELU: return gate(y, 1.702f * y);
+    case SILU: return gate(y, y);
+    case SIGMOID: return gate(splat(1), y);
+    default: return y;
+  }
+}
+
 // What a matrix has besides its values, if it is in one of the formats of quantized.c.
 typedef struct {
   const void *scales;    // [tile][group][PANELS][LANES]

@@ -37,16 +37,6 @@ INLINE void put(float *p, vec x, i64 count) {
   else memcpy(p, &x, count * sizeof *p);
 }
 
-INLINE vec activated(vec y, i64 activation) {
-  switch (activation) {
-    case GELU_TANH: return gate(y, 1.5957691f * y * (1.0f + 0.044715f * y * y));
-    case QUICK_GELU: return gate(y, 1.702f * y);
-    case SILU: return gate(y, y);
-    case SIGMOID: return gate(splat(1), y);
-    default: return y;
-  }
-}
-
 // shrunk[k * ROWS + r] = a[k] . x[r]. A last tile that is not full repeats its last row of `a`.
 INLINE void shrink(const int rows, const float *const *x, const stored *a, i64 rank, i64 inputs,
                    float *shrunk) {
