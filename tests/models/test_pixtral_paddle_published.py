@@ -166,7 +166,7 @@ def test_sizes_are_the_processors_at_the_published_geometry(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "place", "key", "value"),
     [
-        ("mistral3", "config", "quantization_config", {"quant_method": "fp8"}),
+        ("mistral3", "config", "quantization_config", {"quant_method": "bitsandbytes"}),
         ("mistral3", "config", "projector_hidden_act", "silu"),
         ("mistral3", "config", "multimodal_projector_bias", True),
         ("mistral3", "config", "vision_feature_layer", [-1, -2]),
