@@ -25,6 +25,8 @@ from tests.support.local import SETTINGS, deploy_locally, serve_locally
 from tests.support.oracle import Oracle
 from tests.support.pictures import ask, noise
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "Name 3 rivers, 12 towns and a café in 東京."}]
 DIGITS = [{"role": "user", "content": "Go on:\n\n1 river\n\n2 towns"}]
 

@@ -15,6 +15,8 @@ from epd.protocol.messages import Job
 from epd.protocol.prompt import BLOCK_SIZE, MediaItem, Prompt, Span
 from epd.protocol.sampling import Sampling
 
+pytestmark = pytest.mark.slow
+
 FULL, WINDOW, STATE = PagedKv(1, 1), PagedKv(1, 1, window=20), RecurrentState(1, 1)
 
 

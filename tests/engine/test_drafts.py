@@ -7,6 +7,8 @@ from llguidance import LLMatcher
 
 from tests.support.engines import Driver
 
+pytestmark = pytest.mark.slow
+
 PROMPT, TOKENS = list(range(40, 70)), 40
 SETTINGS = {
     "greedy": {"temperature": 0},

@@ -22,6 +22,8 @@ from tests.support.pictures import ask
 from tests.support.relay import Relay
 from tests.support.work import lines_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("topology", ["1E1P1D", "1EPD"])
 def test_every_choice_counts_towards_max_num_seqs(tiny, server, topology):

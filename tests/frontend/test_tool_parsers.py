@@ -20,6 +20,8 @@ from epd.frontend.tool_use import Tool, ToolUse
 from tests.support.dialects import DIALECTS, FAMILIES, speaker_of, tool
 from tests.support.work import lines_run
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["hermes", "qwen3_xml", "gemma4", "mistral"]
 TEXT = {"type": "string"}
 SHORT = {"type": "string", "maxLength": 3}

@@ -16,6 +16,8 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import ask, noise, turn
 from tests.support.tiny import write_llava_next
 
+pytestmark = pytest.mark.slow
+
 TWO_IMAGES = [
     *ask("before", noise(1, (100, 30)), "between"),
     turn("assistant", "So."),

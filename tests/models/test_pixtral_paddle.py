@@ -19,6 +19,8 @@ from tests.support.bare import Bare, levels
 from tests.support.pictures import ask, noise, turn
 from tests.support.tiny_pixtral_paddle import WRITERS
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 TWO_IMAGES = [
     *ask("before", noise(1, (100, 30)), "between"),

@@ -15,6 +15,8 @@ from tests.support.oracle import Oracle
 from tests.support.pictures import ask, noise
 from tests.support.quantize import RECIPES, Gptq, ints, write_quantized
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 8
 TEXT = ask("Only text, but several blocks of it.")
 PICTURE = ask(noise(1, (90, 40)), "What is this?")

@@ -33,6 +33,8 @@ from tests.support.quantize import (
 )
 from tests.support.tiny import write_text_only
 
+pytestmark = pytest.mark.slow
+
 MESSAGES = ask("Several blocks of text, and then some more.")
 DOWN = "model.layers.0.mlp.down_proj"
 WEIGHTS = "config_groups.group_0.weights"

@@ -82,6 +82,7 @@ def test_h4_a_client_leaves(server, tiny_oracle, worker_id, place, stream):
             assert gate.reached.wait(30)
             assert server.holdings()
         wait_until(lambda: received(worker, Release))
+        server.workers()  # the gateway answers once it has sent the other workers' releases too
         steps = [len(each.batches) for each in server.local.values()]
     server.assert_nothing_held()
     assert [len(each.batches) for each in server.local.values()] == steps

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import uuid
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -141,15 +142,23 @@ class LocalWorker:
         transfers = self.pipeline.transfers
         poll = transfers.poll
 
-        def gate(owner, name):
-            def gated(batch):
-                self.batches.append(batch)
-                self.compute()
-                return run(batch)
-
+        def wrap(owner, name, wrapper):
             if owner:
-                run = getattr(owner, name)
-                setattr(owner, name, gated)
+                setattr(owner, name, partial(wrapper, getattr(owner, name)))
+
+        def gated(run, batch):
+            self.compute()
+            return run(batch)
+
+        # Batches are recorded under the worker's lock, so that none appears after its release.
+        def scheduled(schedule):
+            if batch := schedule():
+                self.batches.append(batch)
+            return batch
+
+        def counted(count, batch):
+            self.batches.append(batch)
+            count(batch)
 
         def gated_poll():  # runs under the worker's lock, so it skips its turn and does not wait
             if self.transfer.is_open:
@@ -158,8 +167,10 @@ class LocalWorker:
                 self.transfer.reached.set()
             return False
 
-        gate(self.pipeline._encode, "_encode")
-        gate(self.pipeline._engine, "_launch")
+        wrap(self.pipeline._encode, "_count", counted)
+        wrap(self.pipeline._encode, "_encode", gated)
+        wrap(self.pipeline._engine, "_schedule", scheduled)
+        wrap(self.pipeline._engine, "_launch", gated)
         transfers.poll = gated_poll
 
 
