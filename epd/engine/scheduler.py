@@ -128,7 +128,7 @@ class Scheduler:
         budget -= len(decoding)
         for sequence in decoding:
             if self._chunk_end(sequence, 1) > sequence.computed:
-                drafts = self._draft(sequence, budget) if self._proposer else []
+                drafts = self._draft(sequence, self._proposer, budget) if self._proposer else []
                 output.chunks.append(self._chunk(sequence, len(sequence.tokens), drafts))
                 budget -= len(drafts)
         may_exceed = True
@@ -181,12 +181,12 @@ class Scheduler:
             end = image.end if runs_whole else image.start
         return max(end, start)
 
-    def _draft(self, sequence: Sequence, budget: int) -> list[int]:
+    def _draft(self, sequence: Sequence, propose: Proposer, budget: int) -> list[int]:
         request, tokens = sequence.request, sequence.tokens
         most = min(budget, request.job.sampling.max_tokens - sequence.generated - 1)
         if request.status is not Status.DECODING or tokens[-1] == PENDING_TOKEN or most < 1:
             return []
-        drafts = self._proposer(tokens, most)[:most] if self._proposer else []
+        drafts = propose(tokens, most)[:most]
         has_room = drafts and self.cache.grow(sequence, len(tokens) + len(drafts))
         return drafts if has_room and self.cache.keep_state(sequence) else []
 

@@ -290,7 +290,7 @@ class CacheManager:
 
     def _is_snapshot_border(self, sequence: Sequence, border: int) -> bool:
         is_in_prompt = 0 < border < len(sequence.request.job.prompt.token_ids)
-        return bool(self._overwritten) and is_in_prompt and border % BLOCK_SIZE == 0
+        return self.takes_snapshots and is_in_prompt and border % BLOCK_SIZE == 0
 
     def _release(self, sequence: Sequence, name: str, blocks: list[int]) -> None:
         if step := self._latest_step.get(sequence):
