@@ -19,6 +19,12 @@ class EngineStats:
         self.counts: dict[Phase, StageCounts] = {"prefill": StageCounts(), "decode": StageCounts()}
         self.fastest_decode_step: float | None = None  # the lowest median of consecutive steps
         self._decode_steps: list[float] = []
+        self._prefilled_tokens = 0
+
+    @property
+    def prefill_token_seconds(self) -> float | None:
+        tokens = self._prefilled_tokens
+        return self.counts["prefill"].busy_seconds / tokens if tokens else None
 
     def count_step(self, sequences: Iterable[Sequence]) -> None:
         phases = set()
@@ -44,6 +50,7 @@ class EngineStats:
         """Prefill and decode share a step's time by their numbers of tokens."""
         tokens = sum(chunk.length for chunk in chunks)
         prompts = sum(c.length for c in chunks if _phase_of(c.sequence.request) == "prefill")
+        self._prefilled_tokens += prompts
         self.counts["prefill"].busy_seconds += seconds * prompts / tokens
         self.counts["decode"].busy_seconds += seconds * (tokens - prompts) / tokens
         if not prompts:

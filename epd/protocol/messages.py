@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from epd.protocol.handles import Handle, Transport, Transports
-from epd.protocol.handover import DisaggregatedParams
+from epd.protocol.handover import DisaggregatedParams, KvHandle
 from epd.protocol.lora import Adapter
 from epd.protocol.prompt import Box, PartKey, Prompt
 from epd.protocol.sampling import FinishReason, Logprobs, Sampling
@@ -112,6 +112,25 @@ class Generate:
 
 
 @dataclass(frozen=True, slots=True)
+class ExportPrefix:
+    """Lease as much of the prompt as the prefix cache has. Answered by `PrefixExported`."""
+
+    request_id: str
+    job: Job
+    transports: Transports  # of the worker that will pull it
+
+
+@dataclass(frozen=True, slots=True)
+class ImportPrefix:
+    """Pull the start of the prompt into the prefix cache. Answered by `PrefixImported`."""
+
+    request_id: str
+    job: Job
+    kv: KvHandle
+    agents: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """End one choice, and let the others go on."""
 
@@ -154,7 +173,8 @@ class UnloadLora:
     digest: str
 
 
-WorkCommand = Encode | SupplyPixels | Encoded | Reserve | Generate  # may allocate memory
+# The commands that may allocate memory.
+WorkCommand = Encode | SupplyPixels | Encoded | Reserve | Generate | ExportPrefix | ImportPrefix
 Command = WorkCommand | Stop | Release | Renew | Decline | LoadLora | UnloadLora
 
 
@@ -168,6 +188,20 @@ class NeedPixels:
 @dataclass(frozen=True, slots=True)
 class Reserved:
     request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixExported:
+    request_id: str
+    kv: KvHandle | None  # None if nothing of the prompt is cached
+    agents: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixImported:
+    request_id: str
+    tokens: int  # by how much the cached prefix has grown
+    token_seconds: float | None  # the worker's mean time to compute a token of a prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,7 +251,18 @@ class SpanEvent:
     nbytes: int | None = None
 
 
-Event = NeedPixels | Encoded | Reserved | Prefilled | Token | Failed | SpanEvent | LoraLoaded
+Event = (
+    NeedPixels
+    | Encoded
+    | Reserved
+    | PrefixExported
+    | PrefixImported
+    | Prefilled
+    | Token
+    | Failed
+    | SpanEvent
+    | LoraLoaded
+)
 Emit = Callable[[Event], None]
 
 

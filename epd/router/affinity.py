@@ -49,18 +49,41 @@ class Prefix:
     @cached_property
     def keys(self) -> list[int]:
         """One hash for each full block. A collision costs only a worse choice of worker."""
-        prompt = self._prompt
-        starts = {i.spans[0].start // BLOCK_SIZE: _number(i.mm_hash) for i in prompt.items}
-        keys = [_number((prompt.cache_salt, prompt.lora))]
-        for block in range(len(prompt.token_ids) // BLOCK_SIZE):
-            tokens = prompt.token_ids[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
-            keys.append(hash((keys[-1], tokens, starts.get(block, 0))))
-        return keys[1:]
+        return self._keys_of(self._prompt.token_ids, [])
+
+    def answer_keys(self, answer: Sequence[int]) -> list[int]:
+        """The hashes of the blocks that an answer fills. Its last token has no KV."""
+        own = len(self.keys) * BLOCK_SIZE
+        return self._keys_of((*self._prompt.token_ids[own:], *answer[:-1]), self.keys)
+
+    def cached_blocks(self, replica: Replica) -> int:
+        return sum(1 for _ in takewhile(replica.may_have, self.keys))
+
+    def furthest_answer(
+        self, decoders: Sequence[Replica], beyond: int
+    ) -> tuple[Replica, int] | None:
+        """The decoder whose answer reaches furthest into the prompt, and up to which block."""
+        usable = (len(self._prompt.token_ids) - 1) // BLOCK_SIZE  # the last token always runs
+        for blocks in range(usable, beyond, -1):
+            for decoder in decoders:
+                if decoder.may_have(self.keys[blocks - 1]):
+                    return decoder, blocks
+        return None
 
     def work(self, replica: Replica) -> int:
-        cached = BLOCK_SIZE * sum(1 for _ in takewhile(replica.may_have, self.keys))
+        cached = BLOCK_SIZE * self.cached_blocks(replica)
         own = encode_work(parts_of(self._prompt.items), replica) if "E" in replica.role else 0
         return len(self._prompt.token_ids) - cached + own
+
+    def _keys_of(self, tokens: tuple[int, ...], earlier: Sequence[int]) -> list[int]:
+        """For the full blocks of `tokens`, which follow the blocks that have the `earlier` keys."""
+        prompt = self._prompt
+        starts = {i.spans[0].start // BLOCK_SIZE: _number(i.mm_hash) for i in prompt.items}
+        keys = [earlier[-1] if earlier else _number((prompt.cache_salt, prompt.lora))]
+        for block in range(len(tokens) // BLOCK_SIZE):
+            own = tokens[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
+            keys.append(hash((keys[-1], own, starts.get(len(earlier) + block, 0))))
+        return keys[1:]
 
 
 def _number(value: object) -> int:

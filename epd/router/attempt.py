@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-from epd.errors import MissingItem, WorkerError
+from epd.errors import MissingItem
 from epd.frontend.answer import Answer, Delta
 from epd.frontend.planner import Plan
 from epd.frontend.query import Query
@@ -12,7 +11,6 @@ from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.messages import (
     Consumer,
     Decline,
-    Event,
     Generate,
     Job,
     Prefilled,
@@ -22,14 +20,13 @@ from epd.protocol.messages import (
 )
 from epd.protocol.prompt import MediaItem, parts_of
 from epd.router.affinity import DECODE_WORK, Parts, Prefix, assign_parts, encode_work
+from epd.router.answer_reuse import AnswerReuse
 from epd.router.encoding import Encoding
 from epd.router.registry import WorkerRegistry
 from epd.router.replicas import AttemptChannel, Replica
 from epd.router.traces import Trace
 
 _RESERVATION_SECONDS = 1.0  # how long prefill may hold KV for which decode has reserved no blocks
-
-AnEvent = TypeVar("AnEvent", bound=Event)
 
 
 @dataclass(slots=True)
@@ -51,6 +48,7 @@ class Attempt:
     channel: AttemptChannel
     registry: WorkerRegistry
     encoding: Encoding
+    reuse: AnswerReuse
     handle_seconds: float
 
     async def encode_only(self) -> DisaggregatedParams:
@@ -74,7 +72,8 @@ class Attempt:
         self, job: Job, answers: Sequence[Answer]
     ) -> AsyncGenerator[Delta, None]:
         """KV is handed over even if `max_tokens` is 1, since the decode call may ask for more."""
-        prefiller = await self._start_encoding()
+        prefiller = await self._choose_prefiller(job, Prefix(job.prompt))
+        await self._start_encoding(prefiller)
         longer = replace(job.sampling, max_tokens=max(job.sampling.max_tokens, 2))
         longer_job = replace(job, sampling=longer)
         consumer = _external_consumer(prefiller)
@@ -110,8 +109,9 @@ class Attempt:
             yield delta
 
     async def _end_to_end(self, job: Job, answers: Sequence[Answer]) -> AsyncGenerator[Delta, None]:
-        channel = self.channel
-        prefiller = await self._start_encoding()
+        channel, prefix = self.channel, Prefix(job.prompt)
+        prefiller = await self._choose_prefiller(job, prefix)
+        await self._start_encoding(prefiller)
         decoder = await self._reserve(job, prefiller)
         consumer = None if decoder is prefiller else Consumer(decoder.transports)
         prefilled = await self._prefill(prefiller, job, consumer)
@@ -129,30 +129,40 @@ class Attempt:
         if unfinished and consumer:
             await channel.reservation(_RESERVATION_SECONDS)
         pulling = True  # prefill keeps its KV until decode's first token shows that it was pulled
-        while unfinished:
-            delta = await self._next(decoder, answers)
-            unfinished -= answers[delta.index].finished
-            if pulling:
-                pulling = False
-                channel.keep_only(decoder)
-            yield delta
+        try:
+            while unfinished:
+                delta = await self._next(decoder, answers)
+                unfinished -= answers[delta.index].finished
+                if pulling:
+                    pulling = False
+                    channel.keep_only(decoder)
+                yield delta
+        finally:  # a chat may also go on from an answer that its user has cut short
+            for choice in job.choices:
+                decoder.remember(prefix.answer_keys(answers[choice].tokens))
 
-    async def _start_encoding(self) -> Replica:
-        """Choose the prefill worker, and start encoding the items that it has not cached."""
-        plan, prefix = self.request.plan, Prefix(self.request.plan.prompt)
+    async def _choose_prefiller(self, job: Job, prefix: Prefix) -> Replica:
+        """The worker first gets the KV of earlier answers in the prompt, if a decoder has that."""
         prefiller = await self.registry.choose(self.channel, "P", prefix.work)
+        cached = prefix.cached_blocks(prefiller)
         prefiller.remember(prefix.keys)
+        if "D" not in prefiller.role and not self.request.interrupted:
+            await self.reuse.pull(self.request.id, job, prefix, prefiller, cached)
+        return prefiller
+
+    async def _start_encoding(self, prefiller: Replica) -> None:
+        """Start encoding the items that the prefill worker has not cached."""
+        plan = self.request.plan
         missing = [item for item in plan.prompt.items if item.mm_hash not in plan.params.ec_items]
         if missing and "E" in prefiller.role:
             await self.encoding.run({prefiller: parts_of(missing)}, None)
-            return prefiller
+            return
         # A retry does not trust the cache hints, since a wrong hint may be why it is needed.
         if self.channel.movable and not self.request.interrupted:
             missing = [item for item in missing if not prefiller.may_have(item.mm_hash)]
         if missing and "E" in self.registry.stages:  # with no encoder, prefill raises MissingItem
             shares = await self._choose_encoders(missing)
             await self.encoding.begin(shares, Consumer(prefiller.transports))
-        return prefiller
 
     async def _choose_encoders(self, items: Sequence[MediaItem]) -> dict[Replica, Parts]:
         shares = assign_parts(parts_of(items), await self.registry.candidates(self.channel, "E"))
@@ -184,7 +194,7 @@ class Attempt:
         self.channel.send(prefiller, command)
         self.encoding.forward_to(prefiller)
         try:
-            prefilled = _expect(await self.channel.receive(), Prefilled)
+            prefilled = await self.channel.expect(Prefilled)
         except MissingItem:
             prefiller.forget(job.prompt.hashes)
             raise
@@ -208,7 +218,7 @@ class Attempt:
         return bool(going)
 
     async def _next(self, decoder: Replica, answers: Sequence[Answer]) -> Delta:
-        while answers[(token := _expect(await self.channel.receive(), Token)).choice].finished:
+        while answers[(token := await self.channel.expect(Token)).choice].finished:
             pass  # the token was already in flight when its choice met a stop string
         delta = self._delta(answers, token)
         self._stop_if_finished(decoder, token, answers)
@@ -231,9 +241,3 @@ def _unfinished_choices(job: Job, answers: Sequence[Answer]) -> tuple[int, ...]:
 def _external_consumer(producer: Replica) -> Consumer:
     """A program that drives the stages may pull from any host, and at any time."""
     return Consumer(replace(producer.transports, shm_domain=None), is_external=True)
-
-
-def _expect(event: object, kind: type[AnEvent]) -> AnEvent:
-    if not isinstance(event, kind):
-        raise WorkerError(f"A worker sent {type(event).__name__} in place of {kind.__name__}.")
-    return event

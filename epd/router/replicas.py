@@ -4,9 +4,9 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
-from epd.errors import Preempted, WorkerLost
+from epd.errors import Preempted, WorkerError, WorkerLost
 from epd.protocol.handles import Transports
 from epd.protocol.messages import (
     Encoded,
@@ -26,6 +26,8 @@ from epd.router.workers import WorkerClient
 
 _REMEMBERED = 1 << 15  # cache keys of items and prefix blocks, for each worker
 _UNREAD_EVENTS = 4096
+
+AnEvent = TypeVar("AnEvent", bound=Event)
 
 
 @dataclass(eq=False, slots=True)
@@ -184,6 +186,11 @@ class AttemptChannel:
         event = await self._inbox.get()
         if isinstance(event, Failed):
             raise event.error
+        return event
+
+    async def expect(self, kind: type[AnEvent]) -> AnEvent:
+        if not isinstance(event := await self.receive(), kind):
+            raise WorkerError(f"A worker sent {type(event).__name__} in place of {kind.__name__}.")
         return event
 
     def on_event(self, replica: Replica, event: Event) -> None:

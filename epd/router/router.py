@@ -15,6 +15,7 @@ from epd.protocol.handover import DisaggregatedParams
 from epd.protocol.lora import tower_digest_of
 from epd.protocol.messages import Decline, Job
 from epd.router.adapters import AdapterRegistry
+from epd.router.answer_reuse import AnswerReuse
 from epd.router.attempt import AcceptedRequest, Attempt
 from epd.router.encoding import Encoding
 from epd.router.latencies import LatencyWatch
@@ -44,6 +45,7 @@ class Router:
         self.traces = Traces()
         self.registry = WorkerRegistry(self.traces, config, gateway)
         self.adapters = AdapterRegistry(self.registry)
+        self.reuse = AnswerReuse(self.registry)
         self.latencies = LatencyWatch(config.autoscaling)
         self.preemptions = 0
         self.text_only = planner.items.text_only
@@ -187,4 +189,5 @@ class Router:
             record = partial(self.traces.record_preprocess, request.id)
             lora = tower_digest_of(request.query.lora)
             encoding = Encoding(channel, request.plan.media, supplier, record, lora)
-            yield Attempt(request, channel, self.registry, encoding, self.config.handle_seconds)
+            seconds = self.config.handle_seconds
+            yield Attempt(request, channel, self.registry, encoding, self.reuse, seconds)

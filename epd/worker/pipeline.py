@@ -21,8 +21,10 @@ from epd.protocol.messages import (
     Encode,
     Encoded,
     Event,
+    ExportPrefix,
     Failed,
     Generate,
+    ImportPrefix,
     Load,
     LoadLora,
     LoraLoaded,
@@ -40,6 +42,7 @@ from epd.stages.encoder_cache import EncoderCache
 from epd.stages.kv_exchange import KvExchange
 from epd.stages.pixel_inbox import PixelInbox
 from epd.stages.prefill import PrefillStage
+from epd.stages.prefix_exchange import PrefixExchange
 from epd.stages.stage import Stage
 from epd.transfer.peer import PeerRegion
 from epd.transfer.transfers import Transfers
@@ -95,7 +98,7 @@ class Pipeline:
         self._store = store
 
         emit = self._emit
-        self._encode = self._prefill = self._decode = self._engine = None
+        self._encode = self._prefill = self._decode = self._engine = self._prefixes = None
         if vision and cache:
             self._encode = EncodeStage(
                 vision.tower,
@@ -110,6 +113,7 @@ class Pipeline:
             )
         if language:
             self._engine, exchange = language.engine, language.exchange
+            self._prefixes = PrefixExchange(self._engine, exchange, transfers, emit)
             if cache:
                 self._prefill = PrefillStage(self._engine, cache, exchange, transfers, emit)
             if "D" in role:
@@ -261,6 +265,10 @@ class Pipeline:
                 self._prefill.supply(command)
             case Reserve() if self._decode:
                 self._decode.reserve(command)
+            case ExportPrefix() if self._prefixes:
+                self._prefixes.export(command)
+            case ImportPrefix() if self._prefixes:
+                self._prefixes.pull(command)
             case Generate(params=params) if params.request_type == "generation_only":
                 if not self._decode:
                     raise HandoverError(f"A {self._role} worker cannot decode.")

@@ -1,6 +1,7 @@
 """What `targets.py` and `tuning.py` time. Contestants that get the same seed get the same work."""
 
 import asyncio
+import json
 from dataclasses import replace
 from itertools import count
 
@@ -48,6 +49,34 @@ async def chat_rate(server, seed, tokens=128, answers=4):
 async def streams_rate(server, seed, tokens=128):
     whole(*(results := await server.send_all(questions(STREAMS, tokens, seed))))
     return summarise(results).output_tokens_per_second
+
+
+async def next_turn(server, seed, tokens=512, knows_answer=True):
+    """The TTFT of a short question that follows a long answer.
+
+    Without `knows_answer`, the server has seen the first question, but has no KV of the answer.
+    """
+
+    async def answer(body, count):
+        # With `min_tokens` epd bars the end token, as llama.cpp does with `ignore_eos`.
+        plain = body | {"max_tokens": count, "min_tokens": count, "stream": False}
+        del plain["stream_options"]
+        async with httpx.AsyncClient(timeout=300) as client:
+            reply = await client.post(f"{server.url}/v1/chat/completions", json=plain)
+        return reply.raise_for_status().json()["choices"][0]["message"]["content"]
+
+    [request] = questions(1, 2, seed)
+    body = json.loads(request.body) | {"cache_salt": str(knows_answer)}
+    text = await answer(body, tokens)
+    if not knows_answer:
+        await answer(body := body | {"cache_salt": "another"}, 2)
+    body["messages"] += [
+        {"role": "assistant", "content": text.strip()},
+        {"role": "user", "content": "Thank you. Now say that again in one sentence."},
+    ]
+    result = whole(await server.send(replace(request, body=json.dumps(body).encode())))
+    print(f"  {result.cached_tokens} of {result.prompt_tokens} prompt tokens were cached.")
+    return result.first_token
 
 
 async def longest_gap(server, seed):

@@ -73,6 +73,18 @@ class Race:
         pairs = await self._against_llama(rounds, measures.longest_gap, setup)
         return _row("longest ITL while a photograph arrives", pairs, "s", f"llama.cpp {setup}", 30)
 
+    async def turn(self, rounds):
+        measure, setup = partial(measures.next_turn, **self._sized), await tuning.for_streams()
+        pairs = await self._against_llama(rounds, measure, setup)
+        return _row("TTFT of a chat's next turn", pairs, "s", f"llama.cpp {setup}", None)
+
+    async def reuse(self, rounds):
+        measure, pairs = partial(measures.next_turn, **self._sized), []
+        async with (await self._epd("16-bit")).turn() as server:
+            for seed in range(rounds, 2 * rounds):  # other questions than the row above
+                pairs.append([await measure(server, seed, knows_answer=k) for k in (True, False)])
+        return _row("TTFT of a chat's next turn", pairs, "s", "ours, computing the answer", None)
+
     async def start(self, rounds):
         await self._epd("16-bit")  # so that the kernels are built, and the files are cached
         times = []
@@ -119,7 +131,7 @@ class Race:
         return self._servers[precision, model]
 
 
-ROWS = "page", "pages", "chat", "streams", "int8", "int4", "tile", "gap", "start"
+ROWS = "page", "pages", "chat", "streams", "int8", "int4", "tile", "gap", "turn", "reuse", "start"
 
 
 async def _in_turns(rounds, measure, *servers):
@@ -146,7 +158,7 @@ def _row(workload, pairs, unit, against, target):
     if len(ratios) > 1:
         speed_up += f" ({ratios[0]:.2f} to {ratios[-1]:.2f})"
     if target is None:
-        return Row(workload, ours, theirs, against, speed_up, "none on this CPU", None)
+        return Row(workload, ours, theirs, against, speed_up, "none here", None)
     return Row(workload, ours, theirs, against, speed_up, f"{target}x", median(ratios) >= target)
 
 

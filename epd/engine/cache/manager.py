@@ -48,9 +48,9 @@ class HeldState:
 
 class CacheManager:
     def __init__(self, groups: Iterable[CacheGroup], sizes: Mapping[str, int]) -> None:
-        self._layouts: dict[str, GroupLayout] = {group.name: layout_of(group) for group in groups}
-        self.pools = {name: BlockPool(sizes[name]) for name in self._layouts}
-        self._overwritten = [name for name, each in self._layouts.items() if each.is_overwritten]
+        self.layouts: dict[str, GroupLayout] = {group.name: layout_of(group) for group in groups}
+        self.pools = {name: BlockPool(sizes[name]) for name in self.layouts}
+        self._overwritten = [name for name, each in self.layouts.items() if each.is_overwritten]
         self._latest_step: dict[Sequence, StepBlocks] = {}  # only steps that are in flight
 
     @property
@@ -71,7 +71,7 @@ class CacheManager:
         """Whether over half of a pool is held, or no further window or state would fit."""
         return self.usage > 0.5 or any(
             self.pools[name].available < layout.peak(_NO_LIMIT, chunk)
-            for name, layout in self._layouts.items()
+            for name, layout in self.layouts.items()
             if not layout.keeps_every_token
         )
 
@@ -82,7 +82,7 @@ class CacheManager:
             too_long = bisect_right(range(_NO_LIMIT), size, key=lambda n: layout.peak(n, chunk))
             return max(too_long - 1, 0)
 
-        return min(longest(self._layouts[name], pool.size) for name, pool in self.pools.items())
+        return min(longest(self.layouts[name], pool.size) for name, pool in self.pools.items())
 
     def admit(
         self, sequence: Sequence, chunk: int, others: int, pinned: Collection[Sequence] = ()
@@ -93,10 +93,10 @@ class CacheManager:
         sequence would be preempted at once. It also waits until it and all of `pinned` can finish
         together, since none of those can make room for another.
         """
-        blocks, hits = self._find_prefix(sequence)
-        tables = {name: BlockTable() for name in self._layouts}
+        blocks, hits = self.find_prefix(sequence)
+        tables = {name: BlockTable() for name in self.layouts}
         fresh = {}
-        for name, layout in self._layouts.items():
+        for name, layout in self.layouts.items():
             table, pool = tables[name], self.pools[name]
             if name in hits:
                 layout.attach(table, hits[name], blocks)
@@ -120,10 +120,10 @@ class CacheManager:
 
     def skip_cached(self, sequence: Sequence) -> None:
         """Look for a prefix again: another prompt may have computed it since admission."""
-        blocks, hits = self._find_prefix(sequence)
+        blocks, hits = self.find_prefix(sequence)
         for name, own in hits.items():
             self.pools[name].hold(own)
-            replaced = self._layouts[name].attach(sequence.tables[name], own, blocks)
+            replaced = self.layouts[name].attach(sequence.tables[name], own, blocks)
             self._release(sequence, name, replaced)
         if hits:
             sequence.cached += blocks * BLOCK_SIZE - sequence.computed
@@ -134,7 +134,7 @@ class CacheManager:
         return {
             name: count
             for name, table in sequence.tables.items()
-            if (count := self._layouts[name].entry_written(tokens - 1) + 1 - len(table.blocks)) > 0
+            if (count := self.layouts[name].entry_written(tokens - 1) + 1 - len(table.blocks)) > 0
         }
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -165,7 +165,7 @@ class CacheManager:
         if self._is_snapshot_border(sequence, start):
             self.keep_state(sequence)
         for name, table in sequence.tables.items():
-            written = self._layouts[name].entry_written
+            written = self.layouts[name].entry_written
             step.tables[name] = table.blocks[: written(end - 1) + 1]
             if table.copy_from is not None:
                 step.copies.append(BlockCopy(name, table.copy_from, table.blocks[written(start)]))
@@ -206,7 +206,7 @@ class CacheManager:
         """The tokens from `start` up to `end` are computed: cache their blocks, slide windows."""
         first, last = start // BLOCK_SIZE, end // BLOCK_SIZE
         for name, table in sequence.tables.items():
-            layout, pool = self._layouts[name], self.pools[name]
+            layout, pool = self.layouts[name], self.pools[name]
             if first < last and not layout.is_overwritten:
                 keys = sequence.keys.of(sequence.tokens, last)
                 for index in range(max(first, table.first), last):
@@ -217,7 +217,7 @@ class CacheManager:
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         for name, table in parent.tables.items():
-            child.tables[name] = self._layouts[name].fork(table, parent.computed)
+            child.tables[name] = self.layouts[name].fork(table, parent.computed)
             self.pools[name].hold(child.tables[name].held)
 
     def free(self, sequence: Sequence) -> None:
@@ -228,14 +228,14 @@ class CacheManager:
     def hold_state(self, sequence: Sequence, uncached: bool = False) -> HeldState:
         """The blocks of the state after all its tokens, or only those that no prefix hit gave."""
         held = {}
-        for name, layout in self._layouts.items():
+        for name, layout in self.layouts.items():
             entries = layout.entries(len(sequence.tokens))
             skipped = sequence.cached // BLOCK_SIZE if uncached and layout.keeps_every_token else 0
             held[name] = sequence.tables[name].blocks[entries.start + skipped : entries.stop]
             self.pools[name].hold(held[name])
         return HeldState(held, self.pools)
 
-    def _find_prefix(self, sequence: Sequence) -> tuple[int, dict[str, list[int]]]:
+    def find_prefix(self, sequence: Sequence) -> tuple[int, dict[str, list[int]]]:
         """The longest prefix that every group has: its length in blocks, and each group's hits.
 
         An imported state arrives whole, so then only the groups that keep every token are asked.
@@ -246,7 +246,7 @@ class CacheManager:
         keys = sequence.keys.of(sequence.tokens, longest)
         layouts = {
             name: layout
-            for name, layout in self._layouts.items()
+            for name, layout in self.layouts.items()
             if layout.keeps_every_token or not request.remote_prefill
         }
         for name, layout in layouts.items():
@@ -280,7 +280,7 @@ class CacheManager:
 
     def _owed(self, sequence: Sequence, name: str, table: BlockTable, chunk: int) -> int:
         """The most blocks that a sequence and its unforked choices may yet take from a pool."""
-        layout, request, choices = self._layouts[name], sequence.request, len(sequence.choices)
+        layout, request, choices = self.layouts[name], sequence.request, len(sequence.choices)
         peak = layout.peak(request.longest, request.largest_chunk(chunk))
         if layout.keeps_every_token:
             shared = len(sequence.tokens) // BLOCK_SIZE
