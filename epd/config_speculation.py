@@ -10,6 +10,9 @@ from epd.config_values import Count, Section
 logger = logging.getLogger(__name__)
 
 _NGRAM_METHODS = "ngram", "[ngram]", "ngram_gpu"
+_MTP_METHODS = "mtp", "qwen3_5_mtp", "qwen3_next_mtp"  # `auto` takes a checkpoint's own layer first
+
+NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}  # as settings
 
 
 class SpeculativeConfig(Section):
@@ -29,7 +32,7 @@ class SpeculativeConfig(Section):
         own = {key: value for key, value in given.items() if key in cls.model_fields}
         if (method := given.get("method") or given.get("model")) in _NGRAM_METHODS:
             return own | {"method": "ngram"}
-        if method != "auto":
+        if method not in ("auto", *_MTP_METHODS):
             logger.info("speculative_config: epd makes its own drafts, in place of %.80r.", method)
         return own | {"method": "auto"}
 

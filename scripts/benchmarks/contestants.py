@@ -19,6 +19,7 @@ import yaml
 from epd.bench.client import Result, connect
 from epd.bench.load import at_concurrency
 from epd.config import DEFAULT_MODEL
+from epd.config_speculation import NO_DRAFTS
 from epd.worker.cores import usable_cores
 from tests.support.endpoint import wait_until
 from tests.support.oracle import Oracle
@@ -87,7 +88,7 @@ def epd(precision, **settings):
 
 def epd_without_drafts(precision, **settings):
     """For random words or seeded weights, whose answers loop and so flatter speculation."""
-    return epd(precision, speculative_config={"num_speculative_tokens": 0}, **settings)
+    return epd(precision, **NO_DRAFTS, **settings)
 
 
 @contextmanager

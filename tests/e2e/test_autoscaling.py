@@ -11,8 +11,8 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from epd.cluster.placement import ResourceDemand, in_units
 from epd.cluster.reservations import Reservations
 from epd.cluster.runtime import cluster_address, gateway_environment, ray_runtime
+from epd.config_speculation import NO_DRAFTS
 from tests.support.endpoint import wait_until
-from tests.support.local import NO_DRAFTS
 from tests.support.pictures import ask
 from tests.support.process import serve
 from tests.support.traffic import traffic

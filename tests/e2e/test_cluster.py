@@ -8,9 +8,9 @@ from itertools import islice
 import pytest
 import yaml
 
+from epd.config_speculation import NO_DRAFTS
 from tests.support.endpoint import Endpoint, answer_of, tokens_of, wait_until
 from tests.support.hosts import HEAD, ip, ray_cluster
-from tests.support.local import NO_DRAFTS
 from tests.support.pictures import ask, noise
 from tests.support.process import ROOT
 

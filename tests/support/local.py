@@ -17,6 +17,7 @@ from fastapi.dependencies import models as fastapi_caches
 from epd.cluster.deployment import Deployment, DeploymentSpec
 from epd.cluster.group import Group
 from epd.config import Config
+from epd.config_speculation import NO_DRAFTS
 from epd.errors import WorkerLost
 from epd.protocol.messages import Hint
 from epd.router.pixels import PixelSource
@@ -31,9 +32,8 @@ from epd.worker.rank_context import RankContext
 from tests.support.endpoint import Endpoint, at_once
 
 CPU = torch.device("cpu")
-# What a step drafts depends on its speed, and tests count steps or need a stream to last.
-NO_DRAFTS = {"speculative_config": {"num_speculative_tokens": 0}}
 DRAFTS = {"speculative_config": {}}
+# What a step drafts depends on its speed, and tests count steps or need a stream to last.
 # The tiny models' tensors are so small that they would otherwise travel inline.
 SETTINGS = {"dtype": "float32", "transport": "nixl", **NO_DRAFTS}
 

@@ -18,6 +18,7 @@ import psutil
 import yaml
 
 from epd.bench.plan.profile import Budget
+from epd.config_speculation import NO_DRAFTS
 from epd.errors import Unavailable
 
 _STOP_SECONDS = 60
@@ -62,7 +63,7 @@ def trial_server(
     config = {
         **settings,
         "gateways": 1,
-        "speculative_config": {"num_speculative_tokens": 0},  # its gain depends on the text
+        **NO_DRAFTS,  # their gain depends on the text
         "topology": f"1{role}",
         "roles": {role: {"num_gpus": int(on_gpu)}},
     }
