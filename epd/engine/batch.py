@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from epd.engine.request import PENDING_TOKEN, Sequence
+from epd.engine.request import PENDING_TOKEN, Request, Sequence
 from epd.engine.runner import StepInput
 from epd.engine.sampling.sampler import Sampled, SamplerOutput
 from epd.engine.sampling.scores import SamplingRow
@@ -85,12 +85,7 @@ class ScheduledBatch:
         return ScheduledBatch(chunks, step, list(media.values()), own, previous)
 
     def step_with(self, lora: LoraSlots | None) -> StepInput:
-        """`step`, with the slot of each row's adapter and the adapters that no slot holds yet."""
-        if lora is None:
-            return self.step
-        slots, loads = lora.assign([chunk.sequence.request.lora for chunk in self.chunks])
-        by_row = np.repeat(np.array(slots, np.float32), [chunk.length for chunk in self.chunks])
-        return replace(self.step, lora_slots=by_row[:, None], lora_loads=loads)
+        return with_adapters(self.step, lora, [chunk.sequence.request for chunk in self.chunks])
 
     def sample(self, logits: Tensor, kernel: Draw) -> InflightBatch:
         """Queue the draws. Penalties and grammars need the previous step's tokens for that.
@@ -118,6 +113,16 @@ class ScheduledBatch:
             unused = len(sequence.choices) + len(chunk.drafts) - len(own)
             rows += own + [SamplingRow(sequence.request.job.sampling)] * unused
         return InflightBatch(self.chunks, SamplerOutput(logits, rows, kernel), places, errors)
+
+
+def with_adapters(step: StepInput, lora: LoraSlots | None, requests: list[Request]) -> StepInput:
+    """`step`, with the slot of each row's adapter and the adapters that no slot holds yet."""
+    if lora is None:
+        return step
+    slots, loads = lora.assign([request.lora for request in requests])
+    lengths = [piece.length for piece in next(iter(step.slices.values()))]
+    by_row = np.repeat(np.array(slots, np.float32), lengths)
+    return replace(step, lora_slots=by_row[:, None], lora_loads=loads)
 
 
 def accepted(draws: list[Sampled], drafts: list[int]) -> list[Sampled]:

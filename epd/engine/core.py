@@ -183,11 +183,14 @@ class Engine:
         if not (timed := previous or batch):
             return False
         work = decoder_work(chunk for each in (previous, batch) if each for chunk in each.chunks)
+        speculator = None if self._runs_ahead or not _only_decode(timed.chunks) else self.speculator
         try:
             with unlocked(work):
                 launched = self._launch(batch) if batch else None
                 finished = previous if self._runs_ahead else launched
                 results = finished.wait() if finished else {}
+                if speculator:
+                    speculator.review(timed.chunks, results)
         except WorkerLost:
             raise
         except EpdError as error:
@@ -201,21 +204,21 @@ class Engine:
             if launched and not self._waits_for_tokens(launched.chunks):
                 for chunk in launched.chunks:
                     self._await_token(chunk)
-        elif self.speculator and _only_decode(timed.chunks):
-            self.speculator.count(timed.chunks, seconds)
+        elif speculator:
+            speculator.count(timed.chunks, seconds)
         return True
 
     def _draft(self, unlocked: Unlocked) -> None:
         """Give the decoding sequences drafts. A draft model that fails costs only its drafts."""
         if not self.speculator:
             return
-        sequences = self._scheduler.decoding()
-        if not (rooms := self._scheduler.reserve(self.speculator.propose(sequences))):
+        states = {sequence: self._states[sequence] for sequence in self._scheduler.decoding()}
+        if not (rooms := self._scheduler.reserve(self.speculator.propose(states))):
             return
-        start, states = time.monotonic(), {s: self._states[s] for s in sequences}
+        start = time.monotonic()
         try:
             with unlocked(decoder_work(rooms)._replace(kind="draft")):
-                self.speculator.improve(rooms, states, len(sequences))
+                self.speculator.improve(rooms, len(states))
         except WorkerLost:
             raise
         except EpdError:
@@ -332,7 +335,8 @@ class Engine:
 def _only_decode(chunks: list[Chunk]) -> bool:
     """Whether each chunk is one token of an answer, with any drafts."""
     return all(
-        chunk.length == 1 + len(chunk.drafts)
+        chunk.samples
+        and chunk.length == 1 + len(chunk.drafts)
         and chunk.start >= len(chunk.sequence.request.job.prompt.token_ids)
         for chunk in chunks
     )

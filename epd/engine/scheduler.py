@@ -126,6 +126,7 @@ class Scheduler:
             for sequence, count in drafts.items()
             if count < self.max_step_tokens
             and self.cache.grow(sequence, end := len(sequence.tokens) + count - 1)
+            and self.cache.keep_state(sequence)
         ]
 
     def schedule(self) -> SchedulerOutput:

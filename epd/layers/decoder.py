@@ -15,6 +15,7 @@ from epd.layers.embedding import across_ranks
 from epd.layers.graph import Graph, ModelInput
 from epd.layers.linear import linear
 from epd.layers.ranks import Ranks
+from epd.layers.recorder import Recorder
 from epd.layers.stack import DecoderConfig
 from epd.layers.weights import Weights
 
@@ -51,11 +52,12 @@ class Decoder:
         self.final_gain = kernels.place(config.norm.gain(body, "norm", config.width))
 
         graph = Graph(kernels, ranks, lora)
-        x, *features = graph.inputs(self._embed, *[config.width] * (1 + config.deepstack))
+        x, *features = graph.inputs(self.embed, *[config.width] * (1 + config.deepstack))
         self._hidden = config.emit(graph, body, x, features)
         self._input_functions = graph.input_functions
         self.program = Program(kernels, graph.ops, [self._hidden])
         self._halves = _split_after_last_store(kernels, graph.ops, self._hidden)
+        self.recorder: Recorder | None = None  # if set, it runs the steps that sample every row
 
     @property
     def programs(self) -> Sequence[Program]:
@@ -77,7 +79,7 @@ class Decoder:
         for function, values in self._input_functions:
             tensors.update(zip(values, function(step), strict=True))
         if rows is None:
-            self.program(tensors, caches)
+            (self.recorder or self.program)(tensors, caches)
             return self._logits(tensors[self._hidden])
         chosen = upload(rows, self.kernels.device)
         first, *others = (replacements[p] if replacements else p for p in self.programs)
@@ -91,7 +93,7 @@ class Decoder:
         rest(tensors, {name: Cache(c.pool, c.batch.select(rows)) for name, c in caches.items()})
         return self._logits(tensors[self._hidden])
 
-    def _embed(self, step: ModelInput) -> list[Tensor]:
+    def embed(self, step: ModelInput) -> list[Tensor]:
         """The rows' embeddings, and then their deep-stack features, which are zero for text."""
         x = self._lookup(self.config.embedded_ids(step.token_ids))
         if self.config.embedding_scale != 1:

@@ -77,6 +77,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0  # on the embeddings of text, and not on those of media
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     deepstack: int = 0  # leading layers after which media rows get further features
+    mtp_layer: Layer | None = None  # drafts tokens, if the checkpoint has its weights
 
     @property
     def embedding_width(self) -> int:
@@ -86,6 +87,11 @@ class DecoderConfig:
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         return group_caches([layer.mixer.cache for layer in self.layers])
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """Whether any layer has a state that each token overwrites."""
+        return any(isinstance(group.spec, RecurrentState) for group in self.cache_groups)
 
     @cached_property
     def uses_mrope(self) -> bool:

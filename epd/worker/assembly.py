@@ -14,7 +14,6 @@ from epd.engine.runner import Runner, StepInput
 from epd.engine.sampling.grammar import Vocabulary
 from epd.engine.sampling.grammar_compiler import GrammarCompiler
 from epd.engine.scheduler import Scheduler
-from epd.engine.speculation.draft_model import DraftModel
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.device import finish
 from epd.kernels.reference import Kernels
@@ -50,7 +49,7 @@ from epd.worker.sizing import (
     memory_of,
     within_share,
 )
-from epd.worker.speculation import draft_model_for, speculator_for
+from epd.worker.speculation import DraftWeights, load_draft_weights, speculator_for
 
 
 @within_share
@@ -179,7 +178,7 @@ def _load_shard(
     reserve: MemoryReserve,
     store: AdapterStore,
     check: SelfCheck,
-) -> tuple[Runner, DraftModel | None, LocalRegion, list[MemoryDescriptor]]:
+) -> tuple[Runner, DraftWeights | None, LocalRegion, list[MemoryDescriptor]]:
     """This rank's share of the decoder and its cache pools, and where every rank's pools lie."""
     kernels = decoder_kernels(rank.device, rank.dtype, config.quantization)
     ranks = rank.ranks
@@ -193,7 +192,7 @@ def _load_shard(
     reserve = replace(reserve, work=(*reserve.work, step))
     if graphs:
         reserve = replace(reserve, graphs=graphs.count(len(decoder.config.layers)))
-    draft = draft_model_for(config, rank, decoder, reserve)
+    draft = load_draft_weights(config, rank, decoder, family.weights(), reserve)
     blocks = cache_blocks(family, config, rank, reserve)
     offers = ranks.all_gather(blocks)
     with fitting(SHARE_TAKEN):

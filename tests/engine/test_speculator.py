@@ -1,41 +1,31 @@
-"""A four-bit copy drafts where that pays, and changes no answer."""
+"""Each source drafts where that pays, and changes no answer."""
+
+import json
+from functools import partial
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
-from epd.config_speculation import SpeculativeConfig
-from epd.engine.speculation.draft_model import DraftModel
-from epd.engine.speculation.speculator import Speculator
-from epd.layers.draft_copy import draft_bytes, draft_copy
+from epd.layers.draft_copy import draft_bytes
+from epd.models.hub import open_model
 from tests.engine.test_drafts import PROMPT, SETTINGS
 from tests.support.cpu import threads
 from tests.support.engines import Driver
+from tests.support.speculators import Simulated, mtp_model
+from tests.support.tiny_mtp import with_mtp
 
 pytestmark = pytest.mark.slow
 
 
-class Simulated(Speculator):
-    """A plain step takes 1. A draft's row and a pass of the copy take what the test says."""
-
-    def __init__(self, runner, row=0.05, copy=0.2):
-        model = DraftModel(draft_copy(runner.decoder), draft_bytes(runner.decoder))
-        super().__init__(SpeculativeConfig(), runner, 8, 32, model, self.read_clock)
-        self.row, self.copy = row, copy
-        self.now = self.reads = 0
-
-    def read_clock(self):
-        self.reads += 1
-        self.now += self.copy * (self.reads % 2 == 0)  # it is read before and after a pass
-        return self.now
-
-    def count(self, chunks, seconds):
-        simulated = 1 + self.row * sum(len(chunk.drafts) for chunk in chunks)
-        self.now += simulated
-        super().count(chunks, simulated)
+@pytest.fixture(scope="module")
+def good_mtp(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mtp") / "good"
+    return open_model(str(with_mtp(models("qwen3_5_moe"), folder, is_good=True)))
 
 
-def run(model, settings, tokens=60, choices=1, **options):
-    driver = Driver(model.family, dtype=torch.float16, **options)
+def run(family, settings, tokens=60, choices=1, **options):
+    driver = Driver(family, dtype=torch.float16, **options)
     driver.add("r", PROMPT, choices, max_tokens=tokens, **settings)
     driver.run()
     assert not driver.errors
@@ -43,12 +33,54 @@ def run(model, settings, tokens=60, choices=1, **options):
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen2_5_vl"])
-def test_tokens_and_logprobs_are_the_same_to_the_bit(models, name, kind):
-    plain = run(models(name), SETTINGS[kind], choices=2)
-    drafted = run(models(name), SETTINGS[kind], choices=2, speculator=Simulated)
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen2_5_vl", "qwen3_5"])
+def test_a_copy_leaves_tokens_and_logprobs_the_same_to_the_bit(models, name, kind):
+    plain = run(models(name).family, SETTINGS[kind], choices=2)
+    drafted = run(models(name).family, SETTINGS[kind], choices=2, speculator=Simulated)
     assert drafted.tokens == plain.tokens
     assert drafted.steps < plain.steps - 5
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_draft_layer_leaves_tokens_and_logprobs_the_same_to_the_bit(good_mtp, kind):
+    speculator = partial(Simulated, model=mtp_model(good_mtp))
+    plain = run(good_mtp, SETTINGS[kind], choices=2)
+    drafted = run(good_mtp, SETTINGS[kind], choices=2, speculator=speculator)
+    assert drafted.tokens == plain.tokens
+    assert drafted.steps < plain.steps - 20
+
+
+def test_a_wrong_draft_costs_a_recurrent_model_no_second_pass(models):
+    driver = run(models("qwen3_5").family, SETTINGS["sampled"], speculator=Simulated)
+    counts = driver.engine.stats.counts["decode"]
+    assert counts.accepted < counts.drafted
+    assert driver.engine.speculator.counted == driver.steps - 2  # the prompt takes two
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_what_a_grammar_forces_is_drafted_and_accepted(models, name, runs_ahead):
+    keys = ["the first of two keys", "which is followed by one more"]
+    schema = {
+        "type": "object",
+        "properties": {key: {"enum": [1, 2]} for key in keys},
+        "required": keys,
+    }
+    layout = {"whitespace_flexible": False}
+    settings = SETTINGS["penalised"] | {
+        "grammar": LLMatcher.grammar_from_json_schema(json.dumps(schema), layout)
+    }
+
+    def speculator(runner):
+        own = Simulated(runner, model=None)
+        own._clock = None if runs_ahead else own._clock
+        return own
+
+    plain = run(models(name).family, settings, 56)
+    drafted = run(models(name).family, settings, 56, speculator=speculator, runs_ahead=runs_ahead)
+    assert drafted.tokens == plain.tokens
+    counts = drafted.engine.stats.counts["decode"]
+    assert counts.drafted * 0.9 < counts.accepted > 30
 
 
 def test_the_threads_may_change_before_a_pass_of_the_copy(models):
@@ -57,27 +89,36 @@ def test_the_threads_may_change_before_a_pass_of_the_copy(models):
             with threads(2):
                 super().improve(*arguments)
 
-    drafted = run(models("qwen3"), SETTINGS["greedy"], speculator=Disturbed)
-    assert drafted.tokens == run(models("qwen3"), SETTINGS["greedy"]).tokens
+    drafted = run(models("qwen3").family, SETTINGS["greedy"], speculator=Disturbed)
+    assert drafted.tokens == run(models("qwen3").family, SETTINGS["greedy"]).tokens
 
 
-def test_a_pool_with_no_block_to_spare_is_enough(models):
-    plain = run(models("qwen3"), SETTINGS["sampled"], blocks=6)
-    drafted = run(models("qwen3"), SETTINGS["sampled"], blocks=6, speculator=Simulated)
-    assert drafted.tokens == plain.tokens
+@pytest.mark.parametrize(("name", "blocks"), [("qwen3", 6), ("qwen3_5", {"kv": 6, "state": 2})])
+def test_a_pool_with_no_block_to_spare_is_enough(models, name, blocks):
+    family, settings = models(name).family, SETTINGS["sampled"]
+    drafted = run(family, settings, blocks=blocks, speculator=Simulated)
+    assert drafted.tokens == run(family, settings, blocks=blocks).tokens
 
 
-@pytest.mark.parametrize(("row", "copy"), [(1, 0.2), (0.05, 1), (1, 1)])
-def test_drafts_that_cannot_pay_cost_at_most_three_percent(models, row, copy):
-    def speculator(runner):
-        return Simulated(runner, row, copy)
-
-    driver = run(models("qwen3"), {"seed": 1}, tokens=800, speculator=speculator)
+@pytest.mark.parametrize(("row", "each_pass"), [(1, 0.2), (0.05, 1), (1, 1)])
+def test_drafts_that_cannot_pay_cost_at_most_three_percent(models, row, each_pass):
+    speculator = partial(Simulated, row=row, each_pass=each_pass)
+    driver = run(models("qwen3").family, {"seed": 1}, tokens=800, speculator=speculator)
     assert driver.engine.speculator.now < 1.03 * 800
 
 
-def test_a_copy_would_overwrite_recurrent_state_so_there_is_none(models):
+def test_a_layer_that_drafts_badly_costs_short_answers_at_most_three_percent(models, tmp_path):
+    family = open_model(str(with_mtp(models("qwen3_5"), tmp_path / "bad", is_good=False)))
+    driver = Driver(family, speculator=partial(Simulated, model=mtp_model(family), row=0.2))
+    for n in range(20):
+        driver.add(str(n), PROMPT, max_tokens=31, seed=n)
+        driver.run()
+    assert driver.engine.speculator.reads  # it was tried
+    assert driver.engine.speculator.now < 1.03 * 20 * 30
+
+
+def test_a_model_with_experts_gets_no_copy(models):
     def size(name):
         return draft_bytes(Driver(models(name).family).engine.runner.decoder)
 
-    assert (size("qwen3") > 0, size("qwen3_5")) == (True, None)
+    assert (size("qwen3_5") > 0, size("qwen3_moe")) == (True, None)

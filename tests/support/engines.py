@@ -32,6 +32,9 @@ class GivenDrafts:
             sequence.drafts = self._proposer(sequence.tokens)
         return {}
 
+    def review(self, chunks, results):
+        pass
+
     def count(self, chunks, seconds):
         pass
 

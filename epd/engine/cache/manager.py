@@ -32,6 +32,7 @@ class StepBlocks:
     copies: list[BlockCopy]  # to be made before the forward pass
     # Blocks that the sequence gave up while the step was in flight, for example by an abort.
     to_release: list[tuple[BlockPool, list[int]]] = field(default_factory=list)
+    rewound_to: int | None = None  # the token before which its recurrent state was put back
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +198,7 @@ class CacheManager:
 
     def earliest_rollback(self, step: StepBlocks, start: int, wanted: int) -> int | None:
         """The nearest token at or before `wanted` to which a step can be undone, if any."""
-        if not self._overwritten:
+        if not self._overwritten or wanted == step.rewound_to:
             return wanted
         kept = {copy.group for copy in step.copies}
         return start if start == 0 or kept.issuperset(self._overwritten) else None

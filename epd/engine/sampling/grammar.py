@@ -62,14 +62,26 @@ class GrammarMatcher:
 
     def allowed(self, output: Sequence[int]) -> bytes:
         """A bit for each token, the lowest first, that may follow `output`."""
-        matcher = self._matcher or self._compile()
-        matcher.consume_tokens(list(output[self._consumed :]))
-        self._consumed = len(output)
+        matcher = self._after(output)
         bits: bytes = matcher.compute_bitmask()
         if matcher.is_error():
             cause = " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())
             raise RequestError(f"the grammar cannot be followed: {cause:.300}")
         return bits
+
+    def forced(self, output: Sequence[int], drafts: Sequence[int]) -> list[int]:
+        """The tokens that must follow `output` and `drafts`. The matcher keeps only `output`."""
+        matcher = self._after(output)
+        if drafts:
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(list(drafts))
+        return matcher.compute_ff_tokens()
+
+    def _after(self, output: Sequence[int]) -> "LLMatcher":
+        matcher = self._matcher or self._compile()
+        matcher.consume_tokens(list(output[self._consumed :]))
+        self._consumed = len(output)
+        return matcher
 
     def _compile(self, **limits: Any) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -113,3 +113,8 @@ class GuardedMatcher:
             return local.allowed(output)
         self._matcher = remote = _RemoteMatcher(Dedicated(self._server), [], len(output))
         return remote.start(self._grammar, output)
+
+    def forced(self, output: Sequence[int], drafts: Sequence[int]) -> list[int]:
+        """None for a large grammar: the worker asks under its lock, and must not wait there."""
+        matcher = self._matcher
+        return matcher.forced(output, drafts) if isinstance(matcher, GrammarMatcher) else []

@@ -47,7 +47,7 @@ class Penalties:
                 self.size += 1
 
     def copy(self, for_draft: bool) -> "Penalties":
-        """A draft's copy costs O(1). It is valid only in the same `apply` as its original."""
+        """A draft's copy costs O(1). It is valid for one `apply`, and not after its original's."""
         other = copy(self)
         other._unsent, other._is_draft = list(self._unsent), for_draft
         if for_draft:
@@ -101,9 +101,9 @@ class Penalties:
             return joined
         sent = upload(changes, joined.device)
         joined.index_add_(0, sent[:, 0], sent[:, 1:])
-        if not is_in_place:
+        kept = [n for n, each in enumerate(tables) if not each._is_draft]
+        if kept and not is_in_place:
             parts = joined.split(sizes)
-            kept = [n for n, each in enumerate(tables) if not each._is_draft]
             torch._foreach_copy_([stored[n] for n in kept], [parts[n] for n in kept])
         for each in tables:
             each._unsent.clear()

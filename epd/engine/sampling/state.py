@@ -61,6 +61,27 @@ class SamplingState:
             del self._output[length:]
         return rows
 
+    def rows_ahead(
+        self, ahead: Sequence[int], drafts: Sequence[int], choices: Sequence[int]
+    ) -> list[SamplingRow]:
+        """As `rows`, for a draft model: the state does not take in the tokens `ahead`."""
+        length = len(self._output)
+        try:
+            return self.copy(for_draft=True).rows(ahead, drafts, choices)
+        finally:
+            del self._output[length:]
+
+    def forced(self, new: Sequence[int], drafts: Sequence[int]) -> list[int]:
+        """The only tokens that the grammar allows after the answer's `new` tokens and `drafts`."""
+        if not self._grammar:
+            return []
+        length = len(self._output)
+        self._output += new  # a joined list would cost O(length)
+        try:
+            return self._grammar.forced(self._output, drafts)
+        finally:
+            del self._output[length:]
+
     def _advance(self, new: Sequence[int], choices: Sequence[int]) -> list[SamplingRow]:
         sampling = self._job.sampling
         if self._penalties is None and is_penalised(sampling):

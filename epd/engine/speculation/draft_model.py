@@ -1,63 +1,81 @@
-"""Draft tokens from a cheaper copy of the decoder, which reads and writes the same KV pool.
+"""What the sources of drafts that run a model have in common.
 
-The copy draws with the request's own seed, penalties and grammar, so it mostly draws the token that
-the decoder will. The step that verifies the drafts overwrites the KV that the copy wrote.
+A draft model draws with the request's own seed, penalties and grammar, so it mostly draws the token
+that the decoder will.
 """
 
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from epd.engine.batch import ScheduledBatch, accepted
+from torch import Tensor
+
+from epd.engine.batch import accepted
 from epd.engine.request import Sequence
-from epd.engine.runner import Runner
+from epd.engine.sampling.sampler import SamplerOutput
+from epd.engine.sampling.scores import SamplingRow
 from epd.engine.sampling.state import SamplingState
 from epd.engine.scheduler import Chunk
 from epd.errors import RequestError
-from epd.layers.decoder import Decoder
+from epd.kernels.draw import Draw
 
 
 class Drawn(NamedTuple):
     token: int
-    confidence: float  # the highest probability that the copy gave any token there
+    confidence: float  # the highest probability that the draft model gave any token there
 
 
+@dataclass(eq=False, slots=True)
 class Branch:
     """A sequence as it would go on if its drafts were accepted."""
 
-    def __init__(self, room: Chunk, state: SamplingState) -> None:
-        """`room` is from `Scheduler.reserve`."""
-        self.sequence = replace(room.sequence, tokens=list(room.sequence.tokens))
-        self.state = state.copy()
-        self._room = room
-        self._copies = room.blocks.copies
+    room: Chunk  # from `Scheduler.reserve`
+    state: SamplingState  # the sequence's own, which drafts leave as it is
+    drawn: list[int] = field(default_factory=list)  # by the draft model, so far
+    guesses: list[int] = field(default_factory=list)  # after those, for the next pass to check
 
-    def next_chunk(self, guesses: list[int]) -> Chunk:
-        blocks, self._copies = replace(self._room.blocks, copies=self._copies), []
-        start = len(self.sequence.tokens) - 1
-        return Chunk(self.sequence, start, 1 + len(guesses), blocks, True, guesses)
+    def sampling_rows(self) -> list[SamplingRow]:
+        """For the next token and after each guess. Fewer if the grammar cannot go on."""
+        sequence = self.room.sequence
+        ahead = sequence.tokens[self.state.known :] + self.drawn
+        try:
+            return self.state.rows_ahead(ahead, self.guesses, sequence.choices)
+        except RequestError:
+            return []
 
 
-@dataclass(frozen=True, slots=True)
-class DraftModel:
-    decoder: Decoder
-    nbytes: int  # of its own weights
+class DraftModel(ABC):
+    nbytes: int  # of its own weights and cache
+    checks_guesses = False  # whether a pass can take a branch's guesses as further rows
 
-    def extend(self, runner: Runner, guesses: dict[Branch, list[int]]) -> list[list[Drawn]]:
-        """One forward pass. Each branch gains the guesses that the copy agrees with, and a token.
+    def is_ready(self, sequence: Sequence) -> bool:
+        return True
+
+    def observe(self, kept: Mapping[Chunk, int], hidden: Tensor) -> None:  # noqa: B027
+        """A decode step keeps so many rows of each chunk. `hidden` is its last layer's output."""
+
+    @abstractmethod
+    def extend(self, branches: list[Branch]) -> list[list[Drawn]]:
+        """One forward pass. Each branch gains the guesses that the model agrees with, and a token.
 
         A branch whose grammar cannot go on gains nothing.
         """
-        decoder = self.decoder
-        chunks = [branch.next_chunk(own) for branch, own in guesses.items()]
-        states: dict[Sequence, SamplingState] = {b.sequence: b.state for b in guesses}
-        batch = ScheduledBatch.of(chunks, states, None, decoder.config.uses_mrope)
-        logits = runner.with_decoder(decoder).forward(batch.step_with(decoder.lora), None)
-        confidences = iter(logits.softmax(dim=-1).amax(dim=-1).tolist())
-        results = batch.sample(logits, decoder.kernels.draw).wait()
-        gains = []
-        for chunk in chunks:
-            own, result = [next(confidences) for _ in range(chunk.length)], results[chunk.sequence]
-            agreed = [] if isinstance(result, RequestError) else accepted(result, chunk.drafts)
-            gains.append([Drawn(s.token, each) for s, each in zip(agreed, own, strict=False)])
-            chunk.sequence.tokens += [sampled.token for sampled in agreed]
-        return gains
+
+
+def draw_drafts(branches: list[Branch], logits: Tensor, kernel: Draw) -> list[list[Drawn]]:
+    """The end of `DraftModel.extend`. `logits` has a row for each branch and each guess."""
+    confidences = logits.softmax(dim=-1).amax(dim=-1).tolist()
+    rows: list[SamplingRow] = []
+    places = []
+    for branch in branches:
+        own, sampling = branch.sampling_rows(), branch.room.sequence.request.job.sampling
+        places.append(slice(len(rows), len(rows) + len(own)))
+        rows += own + [SamplingRow(sampling)] * (1 + len(branch.guesses) - len(own))
+    sampled = SamplerOutput(logits, rows, kernel).wait()
+    gains = []
+    for branch, place in zip(branches, places, strict=True):
+        tokens = [each.token for each in accepted(sampled[place], branch.guesses)]
+        gains.append(list(map(Drawn, tokens, confidences[place])))
+        branch.drawn += tokens
+    return gains

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from epd.config_speculation import SpeculativeConfig
+from epd.engine.batch import StepResults, accepted
 from epd.engine.request import PENDING_TOKEN, Sequence
 from epd.engine.runner import Runner
 from epd.engine.sampling.state import SamplingState
@@ -15,10 +16,14 @@ from epd.engine.scheduler import Chunk
 from epd.engine.speculation.costs import StepCosts
 from epd.engine.speculation.draft_model import Branch, DraftModel, Drawn
 from epd.engine.speculation.prompt_lookup import PromptLookup
+from epd.engine.speculation.rates import Rate
+from epd.engine.speculation.rewind import rewind
+from epd.errors import RequestError
 
-_GUESS_CHANCE = 0.45  # for a guess to be worth a row of the draft model's pass
+_GUESS_CHANCE = 0.35  # for a guess to be worth a row of the draft model's pass
+_UNTIMED_CHANCE = 0.3  # for a guess to be worth a row on a GPU
 _BINS = 8  # of the draft model's confidence
-_NEW_WEIGHT = 0.03  # of each draft in a running rate
+_NEW_WEIGHT = 0.03  # of each draft in a bin's running rate
 _HIT_RATE_TO_WAIT = 0.3
 
 _Bin = tuple[bool, int]  # whether the request samples, and the draft model's confidence
@@ -28,16 +33,18 @@ _Bin = tuple[bool, int]  # whether the request samples, and the draft model's co
 class _Drafting:
     """What is kept for one sequence."""
 
+    state: SamplingState
     lookup: PromptLookup
-    rate: float = 0.85  # at which the draft model's tokens are accepted
+    rate: Rate  # at which the draft model's tokens are accepted
     # For the next step:
     most: int = 0
-    chance: float = 1.0  # that all drafts so far are accepted
-    bins: list[_Bin] = field(default_factory=list)  # of the drafts from the draft model
+    forced: int = 0  # tokens that the grammar forces after the one that this step yields
+    bins: list[_Bin] = field(default_factory=list)  # of the first drafts, the draft model's
+    chance: float = 1.0  # that all of those are accepted
 
 
 class Speculator:
-    """Drafts come from a sequence's own n-grams, and from the draft model where those are weak."""
+    """Drafts are what a grammar forces, then guesses from n-grams, or else the draft model's."""
 
     def __init__(
         self,
@@ -60,78 +67,89 @@ class Speculator:
         self._clock = clock
         self._costs: dict[tuple[int, int], StepCosts] = {}  # by sequences and threads
         self._sequences = WeakKeyDictionary[Sequence, _Drafting]()
-        self._rates: dict[_Bin, float] = {}  # of acceptance
+        self._rate = Rate(0.85, weight=4, steps=1000)  # of the draft model, over all sequences
+        self._bin_rates: dict[_Bin, float] = {}
 
-    def propose(self, sequences: Collection[Sequence]) -> dict[Sequence, int]:
-        """Set the drafts of a step's decoding sequences from their n-grams.
+    def propose(self, states: Mapping[Sequence, SamplingState]) -> dict[Sequence, int]:
+        """Give a step's decoding sequences the drafts that need no model.
 
         Returns the sequences for which `improve` should run, each with the most drafts it may get.
         """
-        if not 0 < len(sequences) <= self._max_sequences:
+        if not 0 < len(states) <= self._max_sequences:
             return {}
-        costs = self._costs_of(len(sequences))
-        most = min(self._config.num_speculative_tokens, self._max_rows // len(sequences) - 1)
+        costs = self._costs_of(len(states))
+        most = min(self._config.num_speculative_tokens, self._max_rows // len(states) - 1)
         if self._clock and costs.wants_plain_step:
             most = 0
-        wanted = {}
-        for sequence in sequences:
+        wanted, gain = {}, 0.0
+        for sequence, state in states.items():
             if not (own := self._sequences.get(sequence)):
-                own = self._sequences[sequence] = _Drafting(PromptLookup(self._config))
+                rate = Rate(self._rate, weight=8, steps=100)
+                own = self._sequences[sequence] = _Drafting(state, PromptLookup(self._config), rate)
             is_pending = sequence.tokens[-1] == PENDING_TOKEN
             own.lookup.read(sequence.tokens, len(sequence.tokens) - is_pending)
             own.most = 0 if is_pending else min(most, sequence.tokens_left - 1)
             own.chance, own.bins, sequence.drafts = 1.0, [], []
-            if self._add_guesses(sequence, costs) and self.model:
-                wanted[sequence] = own.most
-        chances = [self._sequences[sequence].rate for sequence in wanted]
-        return wanted if costs.wants_trial or costs.pass_pays(chances) else {}
+            own_gain = self._add_guesses(sequence, costs)
+            if own_gain is None or not (self.model and self.model.is_ready(sequence)):
+                continue
+            if own_gain > 0 or costs.wants_trial_pass:
+                wanted[sequence], gain = own.most, gain + own_gain
+        return wanted if costs.wants_trial_pass or costs.pass_pays(gain) else {}
 
-    def improve(
-        self, rooms: Collection[Chunk], states: Mapping[Sequence, SamplingState], sequences: int
-    ) -> None:
+    def improve(self, rooms: Collection[Chunk], sequences: int) -> None:
         """Replace the drafts by the draft model's, pass by pass, while a pass is likely to pay."""
         if not (self.model and self._clock):
             return
         costs = self._costs_of(sequences)
-        branches = {room.sequence: Branch(room, states[room.sequence]) for room in rooms}
-        for sequence in branches:
-            sequence.drafts = []
+        branches = [Branch(room, self._sequences[room.sequence].state) for room in rooms]
         while branches:
-            start, guesses = self._clock(), {}
-            for sequence, branch in branches.items():
-                own = self._sequences[sequence]
-                room = own.most - len(sequence.drafts) - 1
-                found = own.lookup.guess(sequence.drafts, room, _GUESS_CHANCE)
-                guesses[branch] = [guess.token for guess in found]
-            gains = self.model.extend(self._runner, guesses)
-            costs.count_pass(self._clock() - start, max(sum(map(len, gains)) / len(gains), 1))
-            chances = []
-            for sequence, drawn in zip(list(branches), gains, strict=True):
-                own = self._sequences[sequence]
-                if self._add_drawn(sequence, drawn, costs) and self._add_guesses(sequence, costs):
-                    chances.append(own.chance * own.rate)
-                else:
-                    del branches[sequence]
-            if not costs.pass_pays(chances):
+            start = self._clock()
+            for branch in branches if self.model.checks_guesses else ():
+                own = self._sequences[branch.room.sequence]
+                room = own.most - len(branch.drawn) - 1
+                found = own.lookup.guess(branch.drawn, room, _GUESS_CHANCE)
+                branch.guesses = [guess.token for guess in found]
+            drawn = self.model.extend(branches)
+            costs.count_pass(self._clock() - start, max(sum(map(len, drawn)) / len(drawn), 1))
+            gains = {}
+            for branch, new in zip(branches, drawn, strict=True):
+                if self._add_drawn(branch.room.sequence, new, costs):
+                    gains[branch] = self._add_guesses(branch.room.sequence, costs) or 0.0
+            branches = [branch for branch, gain in gains.items() if gain > 0]
+            if not costs.pass_pays(sum(gains[branch] for branch in branches)):
                 return
-            for sequence in branches:  # the next pass verifies its guesses
-                del sequence.drafts[len(self._sequences[sequence].bins) :]
+
+    def review(self, chunks: Collection[Chunk], results: StepResults) -> None:
+        """Right after a step of decoding sequences, use what its recorder has kept of it."""
+        if not (recorder := self._runner.decoder.recorder) or (hidden := recorder.hidden) is None:
+            return
+        kept = dict.fromkeys(chunks, 0)
+        for chunk in chunks:
+            if not isinstance(draws := results[chunk.sequence], RequestError):
+                kept[chunk] = len(accepted(draws, chunk.drafts))
+        rewind(self._runner, recorder, kept)
+        if self.model and len(chunks) <= self._max_sequences:
+            self.model.observe(kept, hidden)
+        recorder.clear()
 
     def count(self, chunks: Collection[Chunk], seconds: float) -> None:
         """Learn from a step of decoding sequences, once they have their new tokens."""
         if len(chunks) > self._max_sequences:
             return
-        tokens = 0
+        tokens = all_hits = all_judged = 0
         for chunk in chunks:
-            accepted = len(chunk.sequence.tokens) - chunk.start - 2
-            tokens += max(accepted + 1, 1)
+            right = max(len(chunk.sequence.tokens) - chunk.start - 2, 0)
+            tokens += right + 1
             if own := self._sequences.get(chunk.sequence):
-                for index, bin_ in enumerate(own.bins[: min(accepted + 1, len(chunk.drafts))]):
-                    self._rates[bin_] += _NEW_WEIGHT * ((index < accepted) - self._rates[bin_])
-                    own.rate += _NEW_WEIGHT * ((index < accepted) - own.rate)
-                own.bins = []
+                judged, own.bins = own.bins[: min(right + 1, len(chunk.drafts))], []
+                for index, bin_ in enumerate(judged):
+                    self._bin_rates[bin_] += _NEW_WEIGHT * ((index < right) - self._bin_rates[bin_])
+                own.rate.count_step(hits := min(right, len(judged)), len(judged))
+                all_hits, all_judged = all_hits + hits, all_judged + len(judged)
+        self._rate.count_step(all_hits, all_judged)
         if self._clock:
-            drafts = sum(len(chunk.drafts) for chunk in chunks)
+            drafts = [len(chunk.drafts) for chunk in chunks]
             self._costs_of(len(chunks)).count_step(seconds, drafts, tokens)
 
     def is_worth_waiting(self, sequences: Collection[Sequence]) -> bool:
@@ -139,34 +157,54 @@ class Speculator:
         if len(sequences) > self._max_sequences:
             return False
         known = filter(None, map(self._sequences.get, sequences))
-        return sum(own.lookup.hit_rate for own in known) > _HIT_RATE_TO_WAIT * len(sequences)
+        gain = sum(max(own.lookup.hit_rate, own.forced) for own in known)
+        return gain > _HIT_RATE_TO_WAIT * len(sequences)
 
     def _costs_of(self, sequences: int) -> StepCosts:
         if (load := (sequences, torch.get_num_threads())) not in self._costs:
             self._costs[load] = StepCosts(sequences)
         return self._costs[load]
 
-    def _add_guesses(self, sequence: Sequence, costs: StepCosts) -> bool:
-        """Append guesses from n-grams. Returns whether the draft model would likely do better."""
-        own = self._sequences[sequence]
-        room = own.most - len(sequence.drafts)
-        guesses = own.lookup.guess(sequence.drafts, room, costs.least_chance / own.chance)
-        sequence.drafts += [guess.token for guess in guesses]
-        if room < 1 or (guesses and guesses[0].chance > own.rate):
-            return False
-        return own.chance * own.rate > costs.least_chance or costs.wants_trial
+    def _least_chance(self, sequence: Sequence, costs: StepCosts) -> float:
+        """For one more draft of the sequence to be worth its row."""
+        return costs.least_chance(len(sequence.drafts)) if self._clock else _UNTIMED_CHANCE
+
+    def _add_guesses(self, sequence: Sequence, costs: StepCosts) -> float | None:
+        """Append the tokens that the grammar forces, and then guesses from n-grams.
+
+        Returns the tokens that a pass of the draft model would gain in their place, beyond what
+        its row costs. None if the pass could not do better.
+        """
+        own, drafts = self._sequences[sequence], sequence.drafts
+        is_pending = sequence.tokens[-1] == PENDING_TOKEN
+        new = sequence.tokens[own.state.known : len(sequence.tokens) - is_pending]
+        forced = own.state.forced(new, drafts)
+        own.forced = max(min(len(forced) - is_pending - 1, self._config.num_speculative_tokens), 0)
+        if len(drafts) >= own.most:
+            return None
+        gain = own.chance * float(own.rate) - self._least_chance(sequence, costs)
+        drafts += forced[: own.most - len(drafts)]
+        chance, lowest = own.chance, self._least_chance(sequence, costs)
+        guesses = own.lookup.guess(drafts, own.most - len(drafts), lowest / chance)
+        for guess in guesses:
+            if (chance := chance * guess.chance) < self._least_chance(sequence, costs):
+                break
+            drafts.append(guess.token)
+        return None if forced or (guesses and guesses[0].chance > float(own.rate)) else gain
 
     def _add_drawn(self, sequence: Sequence, drawn: list[Drawn], costs: StepCosts) -> bool:
-        """Append those that are worth a row. Returns whether further drafts may follow."""
+        """Replace the guesses by those that are worth a row. Returns whether more may follow."""
         own, sampling = self._sequences[sequence], sequence.request.job.sampling
+        del sequence.drafts[len(own.bins) :]
         for token, confidence in drawn:
             # A broken model's confidence is NaN, which is not above zero.
             level = min(int(confidence * _BINS), _BINS - 1) if confidence > 0 else 0
             bin_ = sampling.temperature > 0, level
-            chance = own.chance * self._rates.setdefault(bin_, 0.6 + 0.4 * level / _BINS)
-            if chance < costs.least_chance and own.bins:  # the first keeps the rates up to date
+            chance = own.chance * self._bin_rates.setdefault(bin_, 0.6 + 0.4 * level / _BINS)
+            # The first is always verified, which keeps the rates up to date.
+            if own.bins and chance < self._least_chance(sequence, costs):
                 return False
-            own.chance = chance
+            own.chance = max(chance, 1e-9)
             own.bins.append(bin_)
             sequence.drafts.append(token)
             if sampling.finish(token, sequence.generated + len(sequence.drafts)):

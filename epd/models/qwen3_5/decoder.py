@@ -43,7 +43,8 @@ def hybrid_decoder(text: TextConfig, feed_forward: FeedForward, has_tower: bool)
     kinds = _layer_types(text)
     for kind in kinds:
         Settings({"layer_types": kind}, text.keys.source).allow_only("layer_types", *mixers)
-    return text.decoder([Layer(mixers[kind], feed_forward, norm) for kind in kinds])
+    layers = {kind: Layer(mixer, feed_forward, norm) for kind, mixer in mixers.items()}
+    return text.decoder([layers[kind] for kind in kinds], mtp_layer=layers["full_attention"])
 
 
 def _layer_types(text: TextConfig) -> list[str]:
