@@ -17,8 +17,10 @@ _GROUP = 32  # as in four_bits.c
 _INT4, _BFLOAT16 = FORMATS.index(torch.uint8), SCALE_TYPES.index(torch.bfloat16)
 
 
-def can_copy(linear: Linear) -> TypeGuard[PackedLinear]:
-    return isinstance(linear, PackedLinear) and not linear.struct.quantization
+def is_unquantized(linear: Linear) -> TypeGuard[PackedLinear]:
+    return isinstance(linear, PackedLinear) and not (
+        linear.struct.quantization or linear.struct.scale
+    )
 
 
 def copy_bytes(dense: PackedLinear) -> int:
@@ -43,10 +45,8 @@ class FourBitCopy(PackedLinear):
             _INT4, _BFLOAT16, depth, groups, _GROUP, 1, self._panels.nbytes // panels * per_tile,
             True,
         )  # fmt: skip
-        self._scale = dense._scale  # int8 has one for each output, which the copy applies too
-        pointers = self._panels.data_ptr(), source.scale, source.bias
-        settings = ctypes.addressof(self._quantization), *shape, source.activation, source.gated
-        self.struct = Matrix(*pointers, *settings)
+        pointers = self._panels.data_ptr(), None, source.bias, ctypes.addressof(self._quantization)
+        self.struct = Matrix(*pointers, *shape, source.activation, source.gated)
         self.address = ctypes.addressof(self.struct)
         importance = torch.ones(source.inputs) if gain is None else gain.square()
         importance = F.pad(importance, (0, groups * _GROUP - source.inputs))
