@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epd.kernels import ops
 from epd.kernels.cpu.arena import Arena
-from epd.kernels.cpu.four_bits import FourBitCopy, can_copy, copy_bytes
+from epd.kernels.cpu.four_bits import FourBitCopy, copy_bytes, is_unquantized
 from epd.kernels.program import Program
 from epd.layers.decoder import Decoder
 
@@ -20,21 +20,22 @@ def draft_bytes(decoder: Decoder) -> int | None:
     """
     source = decoder.program.source
     linears = [decoder.head, *(op.linear for op in source if isinstance(op, ops.Product))]
-    dense = [linear for linear in linears if can_copy(linear)]
+    dense = [linear for linear in linears if is_unquantized(linear)]
     has_experts = any(isinstance(op, ops.Experts) for op in source)
-    is_quantized = decoder.kernels.int8 or len(dense) < len(linears)
+    is_quantized = len(dense) < len(linears)
     if has_experts or is_quantized or decoder.ranks.size > 1:
         return None
     return sum(map(copy_bytes, dense))
 
 
 def head_bytes(decoder: Decoder) -> int:
-    return copy_bytes(decoder.head) if can_copy(decoder.head) else 0
+    return copy_bytes(decoder.head) if is_unquantized(decoder.head) else 0
 
 
 def draft_head(decoder: Decoder, gain: Tensor) -> ops.Linear:
     """A copy of the head, if it can have one. `gain` is that of the norm before it."""
-    return FourBitCopy(decoder.head, Arena(), gain) if can_copy(decoder.head) else decoder.head
+    head = decoder.head
+    return FourBitCopy(head, Arena(), gain) if is_unquantized(head) else head
 
 
 class DraftCopy:
@@ -45,7 +46,7 @@ class DraftCopy:
         gains = {op.outputs[0]: op.gain for op in norms if len(op.gain) == op.inputs[0].width}
         rounded = [
             replace(op, linear=FourBitCopy(op.linear, arena, gains.get(op.inputs[0])))
-            if isinstance(op, ops.Product) and can_copy(op.linear)
+            if isinstance(op, ops.Product) and is_unquantized(op.linear)
             else op
             for op in program.source
         ]

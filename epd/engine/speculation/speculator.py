@@ -23,7 +23,6 @@ from epd.errors import RequestError
 _GUESS_CHANCE = 0.35  # for a guess to be worth a row of the draft model's pass
 _UNTIMED_CHANCE = 0.3  # for a guess to be worth a row on a GPU
 _BINS = 8  # of the draft model's confidence
-_NEW_WEIGHT = 0.03  # of each draft in a bin's running rate
 _HIT_RATE_TO_WAIT = 0.3
 
 _Bin = tuple[bool, int]  # whether the request samples, and the draft model's confidence
@@ -68,7 +67,11 @@ class Speculator:
         self._costs: dict[tuple[int, int], StepCosts] = {}  # by sequences and threads
         self._sequences = WeakKeyDictionary[Sequence, _Drafting]()
         self._rate = Rate(0.85, weight=4, steps=1000)  # of the draft model, over all sequences
-        self._bin_rates: dict[_Bin, float] = {}
+        self._bin_rates = {
+            (samples, level): Rate(0.6 + 0.4 * level / _BINS, weight=5, steps=100)
+            for samples in (False, True)
+            for level in range(_BINS)
+        }
 
     def propose(self, states: Mapping[Sequence, SamplingState]) -> dict[Sequence, int]:
         """Give a step's decoding sequences the drafts that need no model.
@@ -144,7 +147,7 @@ class Speculator:
             if own := self._sequences.get(chunk.sequence):
                 judged, own.bins = own.bins[: min(right + 1, len(chunk.drafts))], []
                 for index, bin_ in enumerate(judged):
-                    self._bin_rates[bin_] += _NEW_WEIGHT * ((index < right) - self._bin_rates[bin_])
+                    self._bin_rates[bin_].count_step(index < right, 1)
                 own.rate.count_step(hits := min(right, len(judged)), len(judged))
                 all_hits, all_judged = all_hits + hits, all_judged + len(judged)
         self._rate.count_step(all_hits, all_judged)
@@ -200,11 +203,11 @@ class Speculator:
             # A broken model's confidence is NaN, which is not above zero.
             level = min(int(confidence * _BINS), _BINS - 1) if confidence > 0 else 0
             bin_ = sampling.temperature > 0, level
-            chance = own.chance * self._bin_rates.setdefault(bin_, 0.6 + 0.4 * level / _BINS)
+            chance = own.chance * float(self._bin_rates[bin_])
             # The first is always verified, which keeps the rates up to date.
             if own.bins and chance < self._least_chance(sequence, costs):
                 return False
-            own.chance = max(chance, 1e-9)
+            own.chance = chance
             own.bins.append(bin_)
             sequence.drafts.append(token)
             if sampling.finish(token, sequence.generated + len(sequence.drafts)):
