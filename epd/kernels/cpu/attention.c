@@ -72,16 +72,29 @@ INLINE i64 stretches_of(const Layer *l, Pass p) {
   return last_visible(l, p.row + p.rows - 1) / STRETCH + 1 - first_stretch(l, p);
 }
 
-// The blocks of the pass's stretch number `i`. None if it has no such stretch.
-INLINE Ahead blocks_of(const Layer *l, Pass p, i64 i) {
-  const i64 start = (first_stretch(l, p) + i) * STRETCH;
-  return (Ahead){pages_of(l, p.row, p.kv_head), MAX(start, first_visible(l, p.row) / BLOCK * BLOCK),
-                 MIN(start + STRETCH, last_visible(l, p.row + p.rows - 1) + 1)};
+// The starts of the first block that the pass reads, and of the block after its last.
+INLINE i64 start_of(const Layer *l, Pass p) { return first_visible(l, p.row) / BLOCK * BLOCK; }
+INLINE i64 end_of(const Layer *l, Pass p) {
+  return (last_visible(l, p.row + p.rows - 1) / BLOCK + 1) * BLOCK;
+}
+
+// At most a stretch's worth of blocks, for the tokens from `from` to `to`. The tokens past the end
+// of pass `p` are the first of `next`. `list` has room for the blocks and a null.
+static Ahead blocks_of(const Layer *l, Pass p, Pass next, i64 from, i64 to, const stored **list) {
+  const Pages own = pages_of(l, p.row, p.kv_head), later = pages_of(l, next.row, next.kv_head);
+  const i64 end = end_of(l, p), shift = start_of(l, next) - end;
+  i64 count = 0;
+  for (i64 token = from; token < MIN(to, end_of(l, next) - shift); token += BLOCK)
+    list[count++] = token < end ? keys_of(&own, token) : keys_of(&later, token + shift);
+  list[count] = NULL;
+  return (Ahead){list, 2 * BLOCK * own.dim * sizeof(stored)};
 }
 
 // `totals` gets each query's attention to `count` stretches, after the pass's first `skipped`.
-// `next` is the pass that this thread is likely to take after this one.
-static void attend(const Layer *l, Pass p, i64 skipped, i64 count, void *totals, Pass next) {
+// `next` is the pass that this thread is likely to take after this one, and `is_first` says that
+// it has taken none before in this round.
+static void attend(const Layer *l, Pass p, i64 skipped, i64 count, void *totals, Pass next,
+                   int is_first) {
   const i64 dim = l->op->head_dim;
   const Pages pages = pages_of(l, p.row, p.kv_head);
   float terms[p.rows * l->shared][dim] ALIGNED;
@@ -95,9 +108,16 @@ static void attend(const Layer *l, Pass p, i64 skipped, i64 count, void *totals,
       q.first[n] = first_visible(l, row), q.last[n] = last_visible(l, row);
       clear_partial(partial_at(totals, n, dim), dim);
     }
-  for (i64 i = skipped; i < skipped + count; i++)
-    attend_to_stretch(&pages, &q, (first_stretch(l, p) + i) * STRETCH, totals,
-                      i + 1 < stretches_of(l, p) ? blocks_of(l, p, i + 1) : blocks_of(l, next, 0));
+  for (i64 i = skipped; i < skipped + count; i++) {
+    const i64 start = (first_stretch(l, p) + i) * STRETCH;
+    const i64 from = MAX(start, start_of(l, p)), to = MIN(start + STRETCH, end_of(l, p));
+    const i64 lead = MIN(STRETCH, end_of(l, p) - start_of(l, p));
+    const stored *list[STRETCH / BLOCK + 1];
+    if (is_first && i == skipped)  // no earlier stretch has fetched this one
+      for (Ahead own = blocks_of(l, p, next, from, from + lead, list); fetch_ahead(&own);) continue;
+    const Ahead ahead = blocks_of(l, p, next, from + lead, to + lead, list);
+    attend_to_stretch(&pages, &q, start, totals, ahead);
+  }
 }
 
 static void write_results(const Layer *l, Pass p, const void *totals) {
@@ -128,11 +148,6 @@ INLINE Pass pass_at(const Layer *l, const int32_t *starts, i64 runs, i64 i) {
                 i / runs % l->cache->heads};
 }
 
-// For a thread's first stretch of a round, which no earlier stretch has fetched.
-INLINE void fetch_if_first(const Team *team, Ahead blocks) {
-  while (team->taken == 1 && fetch_ahead(&blocks)) continue;
-}
-
 i64 attention_workspace_bytes(i64 heads, i64 dim, i64 rows, i64 table_width) {
   const i64 stretches = table_width * BLOCK / STRETCH + 1;
   return rows > FEW_ROWS ? 0 : rows * heads * stretches * partial_bytes(dim);
@@ -150,9 +165,8 @@ static void divide_stretches(Team *team, const Layer *l, const Step *step, const
   SHARE_OUT(team, i, passes * stretches) {
     const Pass p = pass_at(l, starts, runs, i / stretches);
     if (i % stretches >= stretches_of(l, p)) continue;
-    fetch_if_first(team, blocks_of(l, p, i % stretches));
     attend(l, p, i % stretches, 1, in_workspace(l, step, p, i % stretches, stretches),
-           pass_at(l, starts, runs, i / stretches + 1));
+           pass_at(l, starts, runs, i / stretches + 1), team->taken == 1);
   }
   SHARE_OUT(team, i, passes) {
     const Pass p = pass_at(l, starts, runs, i);
@@ -194,8 +208,8 @@ void run_attention(Team *team, const Op *op, const Step *step, char *scratch) {
   SHARE_OUT(team, i, passes) {
     const Pass p = pass_at(&l, starts, runs, i);
     char totals[p.rows * l.shared * partial_bytes(dim)] ALIGNED;
-    fetch_if_first(team, blocks_of(&l, p, 0));
-    attend(&l, p, 0, stretches_of(&l, p), totals, pass_at(&l, starts, runs, i + 1));
+    const Pass next = pass_at(&l, starts, runs, i + 1);
+    attend(&l, p, 0, stretches_of(&l, p), totals, next, team->taken == 1);
     write_results(&l, p, totals);
   }
 }

@@ -19,19 +19,18 @@ INLINE stored *keys_of(const Pages *p, i64 token) {
 }
 
 // The blocks of a sequence lie far apart, where no hardware prefetcher follows. So every loop over
-// a stretch fetches a little of the stretch that this thread takes next.
+// a stretch fetches a little of the blocks that this thread reads a stretch's length later.
 typedef struct {
-  Pages pages;
-  i64 token, end;  // the blocks that are left
+  const stored *const *blocks;  // those that are left, and then a null
+  i64 block_bytes;
   const char *at, *block_end;
 } Ahead;
 
 // Returns whether anything was left to fetch.
 INLINE int fetch_ahead(Ahead *a) {
   if (a->at >= a->block_end) {
-    if (a->token >= a->end) return 0;
-    a->at = (const char *)keys_of(&a->pages, a->token), a->token += BLOCK;
-    a->block_end = a->at + 2 * BLOCK * a->pages.dim * sizeof(stored);
+    if (!*a->blocks) return 0;
+    a->at = (const char *)*a->blocks++, a->block_end = a->at + a->block_bytes;
   }
   // So much that the fetches spread over the whole of a stretch, whose loops are shorter if wider.
   UNROLL for (int line = 0; line < (LANES == 16 ? 2 : 1); line++, a->at += 64)
