@@ -24,6 +24,7 @@ from epd.kernels.ops import (
     Value,
 )
 from epd.kernels.quantized import Quantized, Weight, stack_runs
+from epd.kernels.rounding import in_four_bits
 from epd.protocol.prompt import BLOCK_SIZE
 
 Activation = Literal["none", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid"]
@@ -66,6 +67,7 @@ class Kernels:
     unavailable: str | None = None  # why the device's fast kernels are not used, if they failed
     int8 = False  # whether these kernels round the dense weights that they are given to eight bits
     int4 = False  # whether a decoder's layers round their matrices to four bits for these kernels
+    rounds_inputs = False  # whether such products also round their inputs, to eight bits
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -133,6 +135,15 @@ class Kernels:
             return ACTIVATIONS[activation](gates) * values
 
         return with_residual(project)
+
+    def four_bit_linear(
+        self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation, gated: bool
+    ) -> Linear:
+        """As `fused_linear`, or if `gated` as `gated_linear`, with weights rounded to four bits."""
+        rounded = [in_four_bits(weight) for weight in weights]
+        if gated:
+            return self.gated_linear(rounded[0], rounded[1], bias, activation)
+        return self.fused_linear(rounded, bias, activation)
 
     def lookup(self, table: Tensor) -> Lookup:
         table = table.to(self.device, self.dtype, copy=True)

@@ -4,10 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd.kernels.quantized import Quantized, pack_nibbles
+from epd.kernels.quantized import Quantized, Weight, pack_nibbles
 
 GROUP_SIZE = 32
 _VALUES_AT_ONCE = 1 << 18
+
+
+def in_four_bits(weight: Weight) -> Weight:
+    """A checkpoint's own quantised weights stay as they are."""
+    return to_four_bits(weight) if isinstance(weight, Tensor) else weight
 
 
 def to_four_bits(weight: Tensor) -> Quantized:

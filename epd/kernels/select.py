@@ -56,7 +56,7 @@ def decoder_kernels(
 def _cpu_kernels(dtype: torch.dtype, quantization: str | None) -> Kernels:
     is_rounded = quantization in ROUNDED_AT_LOAD
     try:
-        return NativeKernels(dtype, int8=is_rounded)
+        return NativeKernels(dtype, int8=is_rounded, integers=True)
     except BuildError as error:
         if is_rounded:
             raise ConfigError(f"{quantization} needs the compiled kernels, but {error}") from None

@@ -1,33 +1,25 @@
 """Which of a decoder's matrices `--quantization int4` rounds to four bits."""
 
-from dataclasses import replace
-
-from torch import Tensor
-
-from epd.kernels.quantized import Weight
-from epd.kernels.reference import ExpertWeights
-from epd.kernels.rounding import to_four_bits
+from epd.kernels.reference import ExpertWeights, Kernels
+from epd.kernels.rounding import in_four_bits
 from epd.layers.matrix import Matrix
 
 # A router or a shared expert's gate has few weights, and an error in it changes the whole layer.
 _ROUTERS = "mlp.gate", "router.proj", "shared_expert_gate"
+_NARROW = 2048  # a decoder of less width loses too much if all of its matrices have four bits
 
 
-def in_four_bits(matrix: Matrix, up: Matrix | None) -> tuple[Matrix, Matrix | None]:
-    """The matrices of one product. Its parts take one format, so that it stays one product."""
-    if any(part.module.endswith(_ROUTERS) for part in matrix.parts):
-        return matrix, up
-    return _rounded_matrix(matrix), up and _rounded_matrix(up)
+def takes_four_bits(kernels: Kernels, matrix: Matrix, is_gated: bool) -> bool:
+    """For the matrix of one product. Its parts take one format, so that it stays one product.
+
+    Where the other matrices get eight bits, a narrow decoder has four only in its MLPs' gate and
+    up projections: they are half of its weights, and cause a third of the error.
+    """
+    if not kernels.int4 or any(part.module.endswith(_ROUTERS) for part in matrix.parts):
+        return False
+    is_narrow = all(min(part.module_shape) < _NARROW for part in matrix.parts)
+    return is_gated or not (is_narrow and kernels.rounds_inputs)
 
 
 def expert_in_four_bits(expert: ExpertWeights) -> ExpertWeights:
-    return ExpertWeights(*map(_rounded, (expert.gate, expert.up, expert.down)))
-
-
-def _rounded_matrix(matrix: Matrix) -> Matrix:
-    return Matrix(tuple(replace(part, weight=_rounded(part.weight)) for part in matrix.parts))
-
-
-def _rounded(weight: Weight) -> Weight:
-    """A checkpoint's own quantised weights stay as they are."""
-    return to_four_bits(weight) if isinstance(weight, Tensor) else weight
+    return ExpertWeights(*map(in_four_bits, (expert.gate, expert.up, expert.down)))

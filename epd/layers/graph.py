@@ -15,7 +15,7 @@ from epd.kernels import ops
 from epd.kernels.lora_slots import NO_SLOT, LoraSlots
 from epd.kernels.ops import CacheLayer, Op, Value
 from epd.kernels.reference import Activation, ExpertWeights, Kernels
-from epd.layers.four_bits import expert_in_four_bits, in_four_bits
+from epd.layers.four_bits import expert_in_four_bits, takes_four_bits
 from epd.layers.linear import linear
 from epd.layers.lora import adapted_product
 from epd.layers.matrix import Matrix
@@ -160,13 +160,12 @@ class Graph:
     def _product(
         self, x: Value, matrix: Matrix, activation: Activation, up: Matrix | None
     ) -> Value:
-        if self.kernels.int4:
-            matrix, up = in_four_bits(matrix, up)
+        four_bits = takes_four_bits(self.kernels, matrix, up is not None)
         if not self._lora:
-            project = linear(self.kernels, matrix, activation, up)
+            project = linear(self.kernels, matrix, activation, up, four_bits)
             return self._emit(ops.Product, [x], matrix.outputs, project)
         lora, slots = self._lora
-        self.ops += adapted_product(self.kernels, lora, x, slots, matrix, activation, up)
+        self.ops += adapted_product(self.kernels, lora, x, slots, matrix, activation, up, four_bits)
         return self.ops[-1].outputs[0]
 
     def _emit(

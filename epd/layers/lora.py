@@ -19,10 +19,15 @@ def adapted_product(
     matrix: Matrix,
     activation: Activation,
     up: Matrix | None,
+    four_bits: bool = False,
 ) -> tuple[ops.Product, ops.Lora]:
     """As `linear`. The adapters' terms come before the activation, so the second step has that."""
     whole = matrix if up is None else Matrix.fuse(matrix, up)
-    base = kernels.fused_linear([part.weight for part in whole.parts], whole.bias)
+    parts = [part.weight for part in whole.parts]
+    if four_bits:
+        base = kernels.four_bit_linear(parts, whole.bias, "none", False)
+    else:
+        base = kernels.fused_linear(parts, whole.bias)
     targets = [
         LoraTarget(part.module, part.module_shape, part.rows, part.columns, len(part.weight))
         for part in whole.parts

@@ -19,6 +19,7 @@ from epd.engine.runner import Runner, StepInput
 from epd.engine.scheduler import Scheduler
 from epd.kernels.batch import SequenceSlice
 from epd.kernels.cpu.build import load_library
+from epd.kernels.cpu.integer import Integers
 from epd.kernels.cpu.structs import variant_flags
 from epd.kernels.select import decoder_kernels, fastest_dtype, tower_kernels
 from epd.layers.caches import PagedKv, group_caches
@@ -49,10 +50,16 @@ class Limits:
         source = str(Path(__file__).with_name("limits.c"))
         self._c = c = load_library([source], variant_flags(dtype, int8), "native")
         c.multiply_add.argtypes, c.multiply_add.restype = [c_int64, c_float, c_int], c_double
+        c.multiply_add_integers.argtypes = [c_int64, c_int, c_int]
+        c.multiply_add_integers.restype = c_double
+        integers = decoder_kernels(CPU, dtype, "int8" if int8 else None).integers
+        self._bits = 8 if integers is Integers.BYTES else 16 if integers or int8 else None
         c.read_all.argtypes, c.read_all.restype = [c_void_p, c_int64, c_int], c_double
         self._data = torch.ones(1 << 27)
 
     def arithmetic(self):
+        if self._bits:
+            return self._rate(self._c.multiply_add_integers, 50_000_000, self._bits)
         return self._rate(self._c.multiply_add, 50_000_000, 0.5)
 
     def bandwidth(self):
@@ -128,7 +135,7 @@ def main():
                 (statistics.median(seconds(run) for _ in range(repeats)), limit()) for _ in rounds
             ]
             took, most = map(statistics.median, zip(*pairs, strict=True))
-            unit = "GB/s" if limit == limits.bandwidth else "GFLOP/s"
+            unit = "GB/s" if limit == limits.bandwidth else "GOP/s"
             rates = (f"{rate / 1e9:.0f} {unit}" for rate in (amount / took, most))
             share = f"{amount / took / most:.0%}"
             table.add_row(name, "int8" if int8 else "16-bit", f"{took * 1e3:.1f}", *rates, share)

@@ -1,19 +1,13 @@
 // What this machine can do at best, for kernels.py to compare with.
 #include <omp.h>
 
-#include "../../epd/kernels/cpu/vector.h"
+#include "../../epd/kernels/cpu/integer.h"
 
 #define CHAINS 12
 #define STREAMS 4
 
-// The CPU's fastest multiply-add for this build's weights, which makes PRODUCTS in each lane.
-#if defined(WEIGHTS_INT8) && LANES == 16 && defined(__AVX512BW__)
-#define PRODUCTS 2
-#define STEP(x, by) (vec) _mm512_madd_epi16((__m512i)x, (__m512i)by)
-#elif defined(WEIGHTS_INT8) && LANES == 8
-#define PRODUCTS 2
-#define STEP(x, by) (vec) _mm256_madd_epi16((__m256i)x, (__m256i)by)
-#elif defined(MULTIPLIES_BFLOAT16)
+// The CPU's fastest multiply-add of this build's floats, which makes PRODUCTS in each lane.
+#if defined(MULTIPLIES_BFLOAT16)
 #define PRODUCTS 2
 #define STEP(x, by) _mm512_dpbf16_ps(x, (__m512bh)by, (__m512bh)by)
 #else
@@ -34,6 +28,24 @@ double multiply_add(i64 count, float by, int threads) {
     asm volatile("" : : "m"(sum));  // or the compiler leaves out the work
   }
   return 2.0 * PRODUCTS * count * CHAINS * LANES * threads;
+}
+
+// The same for integers of 16 or 8 bits. Without VNNI a multiply-add is two instructions.
+INLINE void add_integers(i64 count, int by, const int are_bytes) {
+  ivec chains[CHAINS] = {0}, weights[2] = {each_lane(by), each_lane(-by)};
+  for (i64 i = 0; i < count; i++)
+    UNROLL for (int c = 0; c < CHAINS; c += 2)
+      add_to_two(chains + c, weights, weights[0], are_bytes);
+  ivec sum = {0};
+  UNROLL for (int c = 0; c < CHAINS; c++) sum += chains[c];
+  asm volatile("" : : "m"(sum));
+}
+
+double multiply_add_integers(i64 count, int bits, int threads) {
+#pragma omp parallel num_threads(threads)
+  if (bits == 8) add_integers(count, bits, 1);
+  else add_integers(count, bits, 0);
+  return 2.0 * 32 / bits * count * CHAINS * LANES * threads;
 }
 
 // Each thread reads its part of `data` in several streams. Returns the bytes read.

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from epd.errors import WorkerLost, first_line
-from epd.kernels.checks.inputs import BYTE_TOLERANCE, FP8, TOLERANCE, Inputs, error_of
+from epd.kernels.checks.inputs import (
+    BYTE_TOLERANCE,
+    FP8,
+    NIBBLE_TOLERANCE,
+    TOLERANCE,
+    Inputs,
+    error_of,
+)
 from epd.kernels.checks.signatures import mentions, signature_of
 from epd.kernels.checks.trials import trial_of
 from epd.kernels.device import finish
@@ -105,8 +112,11 @@ class KernelGuard:
             return trial_of(name)(on, Inputs(kernels.device, kernels.dtype), *arguments, **named)
 
         is_rough = kernels.int8 or (kernels.device.type == "cuda" and mentions(signature, FP8))
+        tolerance = BYTE_TOLERANCE if is_rough else TOLERANCE[kernels.dtype]
         try:
-            problem = self._compare(run, BYTE_TOLERANCE if is_rough else TOLERANCE[kernels.dtype])
+            problem = self._compare(
+                run, NIBBLE_TOLERANCE if name == "four_bit_linear" else tolerance
+            )
         except Exception as error:  # the trial's own fault, or no memory for it
             _survive(kernels.device, subject)
             problem = f"could not be checked ({_cause(error)})"

@@ -13,6 +13,7 @@ FP8 = torch.float8_e4m3fn
 # The largest `error_of` that rounding explains. A wrong kernel is off by about 1.
 TOLERANCE = {torch.float32: 0.002, torch.float16: 0.01, torch.bfloat16: 0.06}
 BYTE_TOLERANCE = 0.15  # for a kernel that rounds an operand to FP8 or int8
+NIBBLE_TOLERANCE = 0.4  # for one that rounds weights to other four-bit levels than the reference
 
 _CPU_SIDE = 256
 

@@ -75,6 +75,15 @@ def _gated_linear(
     return _products(kernels, inputs, kernels.gated_linear(gate, up, bias, activation), gate)
 
 
+def _four_bit_linear(
+    kernels: Kernels, inputs: Inputs, weights: Sequence[Weight], *_: object
+) -> list[Tensor]:
+    """Without a gate, which would magnify the rounding. `gated_linear` tries the same gating."""
+    weight = inputs.like(weights[0])
+    project = kernels.four_bit_linear([weight], inputs.normal(len(weight)), "none", False)
+    return _products(kernels, inputs, project, weight)
+
+
 def _tied(kernels: Kernels, inputs: Inputs, table: Tensor) -> list[Tensor]:
     count, width = map(inputs.side, table.shape)
     lookup, head = kernels.tied(table := inputs.normal(count, width, scale=width**-0.5))
@@ -131,6 +140,7 @@ _TRIALS: dict[str, Trial] = {
     "linear": partial(_linear, "linear"),
     "quantized_linear": partial(_linear, "quantized_linear"),
     "gated_linear": _gated_linear,
+    "four_bit_linear": _four_bit_linear,
     "tied": _tied,
     "experts": _experts,
     "vision_attention": _vision_attention,

@@ -2,10 +2,8 @@
 //
 // Each lane of a vector holds another query. So the softmax needs no sum across a vector. Keys and
 // values are read one number at a time, so they need no packing, and any head size will do.
-#include "kernels.h"
-#include "pairs.h"
+#include "flash.h"
 
-#define GROUP (WIDE * LANES)
 #define STRETCH 48        // keys at a time; with their values they stay in the first-level cache
 #define MOST_QUERIES 256  // that share one pass over the keys and values
 
@@ -66,24 +64,6 @@ INLINE void weigh(Softmax *s, vec (*scores)[WIDE], i64 count, vec fade[WIDE]) {
   }
 }
 
-// Queries of one head that attend to the same run of rows. The rows of `in` and `keys` are those of
-// qkv, and so 3 * width apart.
-typedef struct {
-  const float *in, *keys;
-  float *out;
-  i64 count, length, width, dim;
-} Queries;
-
-INLINE void fetch(const Queries *q, i64 index, float *key, float *value) {
-  const float *row = q->keys + index * 3 * q->width;
-  for (i64 i = 0; i < q->dim; i += 16) {  // rows lie too far apart for the hardware to follow
-    __builtin_prefetch(row + STRETCH * 3 * q->width + i, 0, 2);
-    __builtin_prefetch(row + (STRETCH * 3 + 1) * q->width + i, 0, 2);
-  }
-  memcpy(key, row, q->dim * sizeof(float));
-  memcpy(value, row + q->width, q->dim * sizeof(float));
-}
-
 static void attend(const Queries *q) {
   const float scale = 1 / sqrtf(q->dim);
   const i64 dim = q->dim, padded = (dim + TALL - 1) / TALL * TALL;
@@ -105,7 +85,7 @@ static void attend(const Queries *q) {
 
   for (i64 start = 0; start < q->length; start += STRETCH) {
     const i64 count = MIN(STRETCH, q->length - start);
-    for (i64 t = 0; t < count; t++) fetch(q, start + t, keys[t], values[t]);
+    for (i64 t = 0; t < count; t++) fetch(q, start + t, STRETCH, keys[t], values[t]);
     for (i64 t = 0; t < count; t++) fold_within(keys[t], dim);
     fold_rows((vec *)values, count, room / LANES);
     for (i64 g = 0; g < groups; g++) {
@@ -128,8 +108,9 @@ static void attend(const Queries *q) {
 
 // `qkv` is [row, 3, head, dim]. A row attends within its run, and run i ends before ends[i].
 void vision_attention(float *qkv, const float *cos, const float *sin, float *out, const i64 *ends,
-                      i64 runs, i64 heads, i64 dim, int threads) {
+                      i64 runs, i64 heads, i64 dim, int in_integers, int threads) {
   const i64 width = heads * dim, half = dim / 2;
+  void (*const run)(const Queries *) = in_integers ? attend_in_integers : attend;
 #pragma omp parallel num_threads(threads)
   {
     if (cos) {
@@ -141,10 +122,10 @@ void vision_attention(float *qkv, const float *cos, const float *sin, float *out
 #pragma omp for schedule(dynamic) collapse(2) nowait
       for (i64 head = 0; head < heads; head++)
         for (i64 first = start; first < ends[i]; first += MOST_QUERIES)
-          attend(&(Queries){qkv + first * 3 * width + head * dim,
-                            qkv + (start * 3 + 1) * width + head * dim,
-                            out + first * width + head * dim, MIN(MOST_QUERIES, ends[i] - first),
-                            ends[i] - start, width, dim});
+          run(&(Queries){qkv + first * 3 * width + head * dim,
+                         qkv + (start * 3 + 1) * width + head * dim,
+                         out + first * width + head * dim, MIN(MOST_QUERIES, ends[i] - first),
+                         ends[i] - start, width, dim});
     }
   }
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from epd.kernels.batch import PagedBatch
 from epd.kernels.cpu.arena import Arena, huge_pages
+from epd.kernels.cpu.integer import IntegerLinear, Integers
 from epd.kernels.cpu.matrix import FUSED, PackedExperts, PackedLinear
 from epd.kernels.cpu.program import merge_into_calls
 from epd.kernels.cpu.quantized import QuantizedLinear, can_pack
@@ -48,13 +49,23 @@ _ONLY_LAYER = CacheLayer("", 0)
 class NativeKernels(Kernels):
     """Activations are float32. Sizes that the C code does not cover take the reference."""
 
-    def __init__(self, dtype: torch.dtype, arch: str = "native", int8: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, arch: str = "native", int8: bool = False, integers: bool = False
+    ) -> None:
+        """With `integers`, products round their operands to integers, if that is faster here."""
         super().__init__(torch.device("cpu"), dtype)
         self.name = "native int8" if int8 else "native"
         self.compute, self.int8 = torch.float32, int8
         self._weight_dtype = torch.int8 if int8 else dtype
         self._c = load_kernels(dtype, int8, arch)
         self._arena = Arena()
+        widest = self._c.widest_fast_integers() if integers else 0
+        has_shorts = widest == 16 and dtype is torch.float16
+        self.rounds_inputs = int8 and widest >= 8 and dtype is not torch.float32
+        self.integers: Integers | None = None  # the format of matrices that come unquantised
+        if self.rounds_inputs or (has_shorts and not int8):
+            self.integers = Integers.BYTES if int8 else Integers.SHORTS
+        self._attends_in_integers = has_shorts
 
     def pool(self, nbytes: int) -> Tensor:
         return huge_pages(nbytes)
@@ -76,6 +87,15 @@ class NativeKernels(Kernels):
             return self._pack([gate, up], bias, activation)
         return super().gated_linear(gate, up, bias, activation)
 
+    def four_bit_linear(
+        self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation, gated: bool
+    ) -> Linear:
+        dense = [weight for weight in weights if isinstance(weight, Tensor)]
+        if not self.rounds_inputs or len(dense) < len(weights) or activation not in FUSED:
+            return super().four_bit_linear(weights, bias, activation, gated)
+        matrices = dense if gated or len(dense) == 1 else [torch.cat(dense)]
+        return IntegerLinear(self._c, self._arena, matrices, bias, activation, Integers.NIBBLES)
+
     def tied(self, table: Tensor) -> tuple[Lookup, Linear]:
         head = self._pack([table], None, "none")
         return head.rows, head
@@ -95,9 +115,8 @@ class NativeKernels(Kernels):
         out, ends = qkv.new_empty(rows, width), (c_int64 * len(lengths))(*accumulate(lengths))
         angles = (rotation.cos, rotation.sin) if rotation else (None, None)
         pointers = *map(address, (qkv, *angles, out)), ends
-        self._c.vision_attention(
-            *pointers, len(ends), heads, width // heads, torch.get_num_threads()
-        )
+        settings = len(ends), heads, width // heads, self._attends_in_integers
+        self._c.vision_attention(*pointers, *settings, torch.get_num_threads())
         return out
 
     def paged_attention(
@@ -146,6 +165,9 @@ class NativeKernels(Kernels):
         if quantized := [weight for weight in weights if isinstance(weight, Quantized)]:
             return QuantizedLinear(self._c, self._arena, quantized, bias, activation)
         dense = cast(list[Tensor], weights)
+        if self.integers:
+            integers = Integers.SHORTS if _is_sensitive(dense) else self.integers
+            return IntegerLinear(self._c, self._arena, dense, bias, activation, integers)
         return PackedLinear(self._c, self._arena, dense, bias, activation, self._weight_dtype)
 
     def _run_experts(self, mlps: PackedExperts, x: Tensor, router_logits: Tensor) -> Tensor:
@@ -156,6 +178,15 @@ class NativeKernels(Kernels):
         """Run `op` as a program of its own. None if C does not cover its sizes."""
         [call] = merge_into_calls(self._c, [op], op.outputs)
         return call.function(caches, inputs)[0] if isinstance(call, Call) else None
+
+
+def _is_sensitive(weights: Sequence[Tensor]) -> bool:
+    """Whether a matrix makes few outputs of many inputs, as a router or a tower's connector does.
+
+    All that follows depends on those few, and 16 bits cost so small a matrix little.
+    """
+    outputs, inputs = weights[0].shape
+    return len(weights) == 1 and outputs <= min(inputs // 8, 1024)
 
 
 def _values(*tensors: Tensor) -> tuple[Value, ...]:

@@ -24,11 +24,14 @@ int tile_panels(void) { return PANELS; }
 // An odd number of cache lines, so that the rows do not compete for the same sets of the cache.
 static i64 stride_of(i64 inputs) { return ((inputs * sizeof(input) + 63) / 64 | 1) * 64; }
 
-i64 block_rows(i64 inputs) {
-  return MIN(MAX(BLOCK_BYTES / stride_of(inputs) / ROWS * ROWS, FEWEST_ROWS), MOST_ROWS);
+static i64 rows_that_fit(i64 stride) {
+  return MIN(MAX(BLOCK_BYTES / stride / ROWS * ROWS, FEWEST_ROWS), MOST_ROWS);
 }
 
+i64 block_rows(i64 inputs) { return rows_that_fit(stride_of(inputs)); }
+
 // A quantised matrix needs up to five bytes for an input, where a dense one may need only two.
+// That also leaves room for a tile of nibbles as bytes.
 i64 scratch_bytes(i64 inputs) {
   return 3 * (MAX(BLOCK_BYTES, FEWEST_ROWS * stride_of(inputs)) + (inputs / 16 + 2) * 64);
 }
@@ -43,6 +46,7 @@ void normalise(const float *x, const float *gain, float *y, i64 width, float eps
 }
 
 void fill_block(Block *b, const Product *p, i64 first, i64 rows, char *scratch) {
+  if (p->matrix->integers) return fill_integer_block(b, p, first, rows, scratch);
   if (p->matrix->quantization) return fill_quantized_block(b, p, first, rows, scratch);
   const i64 inputs = p->matrix->inputs, stride = stride_of(inputs);
   float *normed = (float *)(scratch + block_rows(inputs) * stride);
@@ -117,14 +121,8 @@ INLINE void finish(const Product *p, i64 row, float scale, i64 tile, vec y[PANEL
   }
 }
 
-// The rows of y lie too far apart for the hardware to fetch them by itself.
-INLINE void prefetch_outputs(const Product *p, i64 row, i64 tile) {
-  const i64 columns = tile_outputs(p->matrix);
-  const i64 at = row * p->matrix->outputs + tile * columns;
-  for (i64 i = 0; i < columns; i += 16) {
-    __builtin_prefetch(p->y + at + i, 1);
-    if (p->residual) __builtin_prefetch(p->residual + at + i);
-  }
+void finish_rows(const Product *p, i64 first, i64 rows, i64 tile, vec *y) {
+  for (i64 r = 0; r < rows; r++) finish(p, first + r, 1, tile, y + r * PANELS);
 }
 
 static __attribute__((noinline)) void multiply_quantized_tile(const Product *p, const Block *b,
@@ -132,12 +130,13 @@ static __attribute__((noinline)) void multiply_quantized_tile(const Product *p, 
   vec y[MOST_ROWS * PANELS] __attribute__((aligned(64)));
   for (i64 r = 0; r < b->rows; r++) prefetch_outputs(p, b->first + r, tile);
   sum_quantized_tile(p->matrix, b, tile, next, y);
-  for (i64 r = 0; r < b->rows; r++) finish(p, b->first + r, 1, tile, y + r * PANELS);
+  finish_rows(p, b->first, b->rows, tile, y);
 }
 
 // A tile is in the cache after the first pass over it, so the memory bus would idle during the
 // later passes. Instead the first two passes each prefetch half of the next tile.
 void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *next) {
+  if (p->matrix->integers) return multiply_integer_tile(p, b, tile, next);
   if (p->matrix->quantization) return multiply_quantized_tile(p, b, tile, next);
   const i64 size = b->depth * PANELS * LANES, passes = (b->rows + ROWS - 1) / ROWS;
   const weight *w = tile_at(p->matrix, tile);
@@ -162,12 +161,14 @@ void multiply_tile(const Product *p, const Block *b, i64 tile, const weight *nex
 void prefetch_while_waiting(Team *team, const Matrix *m) {
   team->wanted = (const char *)tile_at(m, tiles_of(m) * team->thread / team->threads);
   team->wanted_end = team->wanted + WANTED_BYTES;
+  for (i64 i = 0; m->factors && i < m->inputs; i += 16) __builtin_prefetch(m->factors + i, 0, 2);
 }
 
 // Each thread fills its own copy of a block, so that it need not wait for another thread to do so.
 static void team_multiply(Team *team, const Product *p, i64 rows, char *scratch) {
   const Matrix *m = p->matrix;
-  const i64 tiles = tiles_of(m), most = block_rows(m->inputs);
+  const i64 tiles = tiles_of(m);
+  const i64 most = m->integers ? rows_that_fit(integer_row_bytes(m)) : block_rows(m->inputs);
   const i64 blocks = (rows + most - 1) / most, passes = (rows + ROWS - 1) / ROWS;
   Block b;
   b.first = -1;

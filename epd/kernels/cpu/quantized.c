@@ -75,10 +75,6 @@ void fill_quantized_block(Block *b, const Product *p, i64 first, i64 rows, char 
       for (i64 k = 0; k < depth; k++) stored[k] = k < inputs ? x[q->order ? q->order[k] : k] : 0;
       x = stored;
     }
-    if (q->byte_inputs) {
-      round_to_bytes(b->x, x, depth, r, rows);
-      continue;
-    }
     char *out = (char *)b->x + r * each;
     for (i64 k = 0; k < depth; k += q->span, out += rows * each)
       (paired(q->format) ? round_span : copy_span)((Inputs *)out, (const eight_floats *)(x + k),
@@ -239,7 +235,6 @@ INLINE void multiply(const Matrix *m, const Block *b, i64 tile, const char *next
 }
 
 void sum_quantized_tile(const Matrix *m, const Block *b, i64 tile, const void *next, vec *y) {
-  if (m->quantization->byte_inputs) return sum_four_bit_tile(m, b, tile, next, y);
   switch (m->quantization->format) {
     case FP8: multiply(m, b, tile, next, y, FP8); break;
     case INT8: multiply(m, b, tile, next, y, INT8); break;

@@ -73,7 +73,7 @@ class QuantizedLinear(PackedLinear):
         )  # fmt: skip
         pointers = self._panels.data_ptr(), None, address(self._bias)
         shape = self._inputs, self._outputs, FUSED[activation], count == 2
-        self.struct = Matrix(*pointers, ctypes.addressof(self._quantization), *shape)
+        self.struct = Matrix(*pointers, ctypes.addressof(self._quantization), None, None, *shape)
         self.address = ctypes.addressof(self.struct)
 
 

@@ -13,11 +13,14 @@ SOURCES = (
     "delta_rule.c",
     "experts.c",
     "flash.c",
-    "four_bits.c",
+    "flash_integer.c",
+    "integer.c",
     "linear.c",
     "lora.c",
     "program.c",
     "quantized.c",
+    "round_inputs.c",
+    "round_weights.c",
     "stretch.c",
 )
 
@@ -45,12 +48,15 @@ class Op(ctypes.Structure):
 class Quantization(ctypes.Structure):
     _fields_ = _fields(
         "scales zeros order",
-        "format scale_type depth groups span spans_in_group tile_bytes byte_inputs",
+        "format scale_type depth groups span spans_in_group tile_bytes",
     )
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("weight scale bias quantization", "inputs outputs activation gated")
+    _fields_ = _fields(
+        "weight scale bias quantization span_scales factors",
+        "inputs outputs activation gated integers",
+    )
 
 
 class ProductOp(ctypes.Structure):
@@ -87,8 +93,11 @@ def load_kernels(dtype: torch.dtype, int8: bool, arch: str) -> ctypes.CDLL:
     pointer, size = c_void_p, c_int64
     c.linear.argtypes = [*[pointer] * 4, size, c_int]
     c.rms_norm.argtypes = [*[pointer] * 3, size, size, c_float, c_int]
-    c.vision_attention.argtypes = [*[pointer] * 5, size, size, size, c_int]
-    c.round_to_four_bits.argtypes = [*[pointer] * 3, c_int]
+    c.vision_attention.argtypes = [*[pointer] * 5, size, size, size, c_int, c_int]
+    c.round_rows.argtypes = [pointer, pointer, size, size, size, c_int]
+    c.round_copy.argtypes = [pointer, pointer, c_int]
+    c.add_squares.argtypes = [pointer, pointer]
+    c.read_rows.argtypes = [pointer, pointer, size, pointer, c_int]
     c.run_program.argtypes = [pointer, size, pointer, size, c_int]
     c.scratch_bytes.argtypes, c.scratch_bytes.restype = [size], size
     c.delta_rule_scratch_bytes.argtypes, c.delta_rule_scratch_bytes.restype = [pointer], size

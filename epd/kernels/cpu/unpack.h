@@ -3,14 +3,11 @@
 // A word is the 32 bits that a lane loads at once. It unpacks to operands, without scale or zero.
 // An operand is one float in each lane or, if the product is `paired`, two 16-bit integers.
 #pragma once
-#include "vector.h"
+#include "integer.h"
 
 enum { FP8, INT8, INT4 };
 
 #define FP8_SHORTFALL 256  // an FP8 operand is this many times less than its value
-
-typedef int16_t svec __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef int8_t bvec __attribute__((vector_size(LANES), aligned(1)));
 
 // Integers multiply twice as fast as floats, but the inputs must be rounded to 16 bits for that.
 INLINE int paired(i64 format) {
@@ -31,16 +28,6 @@ INLINE ivec widen_16(const void *p) {
   return (ivec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p));
 #else
   return __builtin_convertvector(*(const hvec *)p, ivec);
-#endif
-}
-
-INLINE ivec widen_8(const void *p) {
-#if LANES == 16
-  return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128(p));
-#elif LANES == 8
-  return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p));
-#else
-  return __builtin_convertvector(*(const bvec *)p, ivec);
 #endif
 }
 
@@ -97,18 +84,5 @@ INLINE ivec add_operand(ivec sum, int32_t x, ivec operand, const int pairs) {
     return (ivec)((vec)sum + (vec)each * (vec)operand);
 #endif
   }
-#if LANES == 16 && defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(each), "v"(operand));  // GCC would copy the sums
-  return sum;
-#elif LANES == 16 && defined(__AVX512BW__)
-  return sum + (ivec)_mm512_madd_epi16((__m512i)each, (__m512i)operand);
-#elif LANES == 8 && defined(__AVXVNNI__)
-  return (ivec)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)each, (__m256i)operand);
-#elif LANES == 8
-  sum += (ivec)_mm256_madd_epi16((__m256i)each, (__m256i)operand);
-  asm("" : "+x"(sum));  // or GCC does all the products first, and runs out of registers
-  return sum;
-#else
-  return sum + (int16_t)x * ((ivec)((uvec)operand << 16) >> 16) + (x >> 16) * (operand >> 16);
-#endif
+  return add_shorts(sum, each, operand);
 }
