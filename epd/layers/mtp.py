@@ -29,11 +29,13 @@ def mtp_bytes(decoder: Decoder, weights: Weights, sequences: int) -> int | None:
     layer, kernels = decoder.config.mtp_layer, decoder.kernels
     if not (layer and weights.has_matrix("mtp.fc") and decoder.ranks.size == 1):
         return None
-    own = sum(math.prod(weights.shape(name)) for name in weights.readers if name.startswith("mtp."))
-    pool = math.prod(_pool_shape(layer, sequences))
-    return own * (1 if kernels.int8 else kernels.dtype.itemsize) + (
-        pool * kernels.dtype.itemsize + head_bytes(decoder)
-    )
+    nbytes = math.prod(_pool_shape(layer, sequences)) * kernels.dtype.itemsize + head_bytes(decoder)
+    widest = 1 if kernels.int8 else kernels.dtype.itemsize
+    for name in (name for name in weights.readers if name.startswith("mtp.")):
+        stored = getattr(torch, weights.dtype(name))
+        is_plain = stored.is_floating_point and stored.itemsize > 1
+        nbytes += math.prod(weights.shape(name)) * (widest if is_plain else stored.itemsize)
+    return int(nbytes)
 
 
 class MtpLayer:

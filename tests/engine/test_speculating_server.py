@@ -1,11 +1,13 @@
 """A server with each source of drafts answers as one without, also across a resume."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from epd.engine.speculation.costs import StepCosts
 from epd.worker import speculation
+from tests.support.adapters import check, serving, write_adapter
 from tests.support.endpoint import at_once
-from tests.support.local import serve_locally
+from tests.support.local import DRAFTS, serve_locally
 from tests.support.pictures import ask, noise
 from tests.support.scrape import Scrape
 from tests.support.tiny_mtp import with_mtp
@@ -57,3 +59,26 @@ def test_with_recurrent_state_penalties_logprobs_a_stop_string_and_a_resume(
         scrape = Scrape(server)
     assert scrape("spec_decode_num_accepted_tokens_total") > 15
     assert (scrape("spec_decode_draft_model_bytes") > 0) == (method != "ngram")
+
+
+def test_a_copy_drafts_for_an_adapter_beside_the_base_model(
+    tiny, tiny_oracle, tmp_path, free_drafts
+):
+    adapter, messages = write_adapter(tiny_oracle, tmp_path), ask(noise(), "What is this?")
+    oracles = {"own": adapter.oracle, str(tiny): tiny_oracle}
+    with serve_locally(tiny, "1EPD", **serving(own=adapter), **DRAFTS) as server:
+        at_once(lambda name: check(server, name, oracles[name], messages), list(oracles))
+        scrape = Scrape(server)
+    accepted = scrape("spec_decode_num_accepted_tokens_total")
+    assert accepted > scrape("spec_decode_num_draft_tokens_total") / 3 > 0
+
+
+def test_a_draft_layer_that_lacks_a_weight_is_left_out(models, tmp_path, caplog):
+    folder = with_mtp(models("qwen3_5"), tmp_path / "mtp", is_good=False)
+    weights = load_file(path := folder / "model.safetensors")
+    del weights["mtp.norm.weight"]
+    save_file(weights, path)
+    with serve_locally(folder, "1EPD", **DRAFTS) as server:
+        assert server.chat(ask(noise(), "?"), 3).usage.completion_tokens == 3
+        assert Scrape(server)("spec_decode_draft_model_bytes") == 0
+    assert "has no weight mtp.norm.weight" in caplog.text

@@ -7,6 +7,7 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
+from epd.engine.sampling.grammar import GrammarMatcher, Vocabulary
 from epd.layers.draft_copy import draft_bytes
 from epd.models.hub import open_model
 from tests.engine.test_drafts import PROMPT, SETTINGS
@@ -81,6 +82,14 @@ def test_what_a_grammar_forces_is_drafted_and_accepted(models, name, runs_ahead)
     assert drafted.tokens == plain.tokens
     counts = drafted.engine.stats.counts["decode"]
     assert counts.drafted * 0.9 < counts.accepted > 30
+
+
+def test_a_forced_token_that_the_model_lacks_is_no_draft(models):
+    """It would fail the whole step, and not only its own request."""
+    vocabulary = Vocabulary(models("qwen3").family.checkpoint, 257)
+    [letter] = vocabulary.tokenizer.tokenize_str("a")
+    matcher = GrammarMatcher(vocabulary, 'start: "aa" <[257]> "a"')
+    assert matcher.forced([], []) == [letter, letter]
 
 
 def test_the_threads_may_change_before_a_pass_of_the_copy(models):

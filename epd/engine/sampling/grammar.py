@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from epd.errors import RequestError
@@ -20,6 +21,9 @@ class Vocabulary:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self._checkpoint, self._size)
+
+    def is_in_model(self, token: int) -> bool:
+        return token < self._size
 
     def built(self) -> "Vocabulary":
         _ = self.tokenizer
@@ -75,7 +79,8 @@ class GrammarMatcher:
         if drafts:
             matcher = matcher.deep_copy()
             matcher.consume_tokens(list(drafts))
-        return matcher.compute_ff_tokens()
+        # A tokenizer may have tokens that the model has no embedding for.
+        return list(takewhile(self._vocabulary.is_in_model, matcher.compute_ff_tokens()))
 
     def _after(self, output: Sequence[int]) -> "LLMatcher":
         matcher = self._matcher or self._compile()

@@ -16,6 +16,7 @@ _SAMPLES = 15
 _DEAREST = 1.0  # of a sample: what costs a whole step never pays, so more would only be noise
 _PAIRED_STEPS = 2  # after a plain step, which are compared with it
 _PLAIN_EVERY = 32  # steps, at least
+_SEARCH_EVERY = 4  # steps, while none has drafts
 _TRIAL_SHARE = 0.007  # of the time, for timing work that seems not to pay
 _DECAY = 0.95  # of the running totals, at each step
 
@@ -59,6 +60,12 @@ class StepCosts:
     def wants_plain_step(self) -> bool:
         is_rough = self._first.is_rough or self._further.is_rough or self._pass.is_rough
         return self._since_plain >= (_PAIRED_STEPS if is_rough else _PLAIN_EVERY)
+
+    @property
+    def is_resting(self) -> bool:
+        """While no drafts pay, most steps skip the search for them, which takes 1% of a step."""
+        idle = self._first.idle_steps
+        return idle > _PLAIN_EVERY and idle % _SEARCH_EVERY > 0
 
     @property
     def wants_trial_pass(self) -> bool:

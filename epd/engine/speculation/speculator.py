@@ -81,6 +81,8 @@ class Speculator:
         if not 0 < len(states) <= self._max_sequences:
             return {}
         costs = self._costs_of(len(states))
+        if costs.is_resting and not any(s.request.job.sampling.grammar for s in states):
+            return {}
         most = min(self._config.num_speculative_tokens, self._max_rows // len(states) - 1)
         if self._clock and costs.wants_plain_step:
             most = 0
