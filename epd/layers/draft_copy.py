@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epd.kernels import ops
 from epd.kernels.cpu.arena import Arena
-from epd.kernels.cpu.four_bits import FourBitCopy, copy_bytes, is_unquantized
+from epd.kernels.cpu.four_bits import FourBitCopy, can_copy, copy_bytes, is_unquantized
 from epd.kernels.program import Program
 from epd.layers.decoder import Decoder
 
@@ -29,13 +29,13 @@ def draft_bytes(decoder: Decoder) -> int | None:
 
 
 def head_bytes(decoder: Decoder) -> int:
-    return copy_bytes(decoder.head) if is_unquantized(decoder.head) else 0
+    return copy_bytes(decoder.head) if can_copy(decoder.head) else 0
 
 
 def draft_head(decoder: Decoder, gain: Tensor) -> ops.Linear:
     """A copy of the head, if it can have one. `gain` is that of the norm before it."""
     head = decoder.head
-    return FourBitCopy(head, Arena(), gain) if is_unquantized(head) else head
+    return FourBitCopy(head, Arena(), gain) if can_copy(head) else head
 
 
 class DraftCopy:

@@ -42,11 +42,13 @@ def test_a_copy_leaves_tokens_and_logprobs_the_same_to_the_bit(models, name, kin
     assert drafted.steps < plain.steps - 5
 
 
-@pytest.mark.parametrize("kind", SETTINGS)
-def test_a_draft_layer_leaves_tokens_and_logprobs_the_same_to_the_bit(good_mtp, kind):
-    speculator = partial(Simulated, model=mtp_model(good_mtp))
-    plain = run(good_mtp, SETTINGS[kind], choices=2)
-    drafted = run(good_mtp, SETTINGS[kind], choices=2, speculator=speculator)
+@pytest.mark.parametrize(
+    ("kind", "quantization"),
+    [*((kind, None) for kind in SETTINGS), ("sampled", "int8"), ("sampled", "int4")],
+)
+def test_a_draft_layer_leaves_tokens_and_logprobs_the_same_to_the_bit(good_mtp, kind, quantization):
+    answer = partial(run, good_mtp, SETTINGS[kind], choices=2, quantization=quantization)
+    plain, drafted = answer(), answer(speculator=partial(Simulated, model=mtp_model(good_mtp)))
     assert drafted.tokens == plain.tokens
     assert drafted.steps < plain.steps - 20
 

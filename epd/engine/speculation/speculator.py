@@ -66,7 +66,7 @@ class Speculator:
         self._clock = clock
         self._costs: dict[tuple[int, int], StepCosts] = {}  # by sequences and threads
         self._sequences = WeakKeyDictionary[Sequence, _Drafting]()
-        self._rate = Rate(0.85, weight=4, steps=1000)  # of the draft model, over all sequences
+        self._rate = Rate(0.85, weight=16, steps=1000)  # of the draft model, over all sequences
         self._bin_rates = {
             (samples, level): Rate(0.6 + 0.4 * level / _BINS, weight=5, steps=100)
             for samples in (False, True)
@@ -89,7 +89,7 @@ class Speculator:
         wanted, gain = {}, 0.0
         for sequence, state in states.items():
             if not (own := self._sequences.get(sequence)):
-                rate = Rate(self._rate, weight=8, steps=100)
+                rate = Rate(self._rate, weight=12, steps=100)
                 own = self._sequences[sequence] = _Drafting(state, PromptLookup(self._config), rate)
             is_pending = sequence.tokens[-1] == PENDING_TOKEN
             own.lookup.read(sequence.tokens, len(sequence.tokens) - is_pending)

@@ -21,6 +21,15 @@ def is_unquantized(linear: Linear) -> TypeGuard[PackedLinear]:
     )
 
 
+def can_copy(linear: Linear) -> TypeGuard[PackedLinear]:
+    """Whether it has 8 bits or more, and is not in a checkpoint's own quantised format."""
+    return (
+        isinstance(linear, PackedLinear)
+        and not linear.struct.quantization
+        and linear.struct.integers != Integers.NIBBLES
+    )
+
+
 def copy_bytes(dense: PackedLinear) -> int:
     matrix = dense.struct
     weights = matrix.inputs * matrix.outputs * (1 + matrix.gated)
