@@ -79,6 +79,8 @@ def serve(
     flags = dict(locals())
     # Ray reads this when it is imported. It would merge different workers' lines that look alike.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    # Otherwise numpy's idle threads spin for a tenth of a second in every process that imports it.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "10")
     with importing():
         from epd.cli.serving import run_server
         from epd.cli.settings import serve_config

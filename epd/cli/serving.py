@@ -41,6 +41,7 @@ def _run(
 
     with log.showing_progress():
         spec = DeploymentSpec(config)
+    gateways.prepare(spec.config)
     with (
         ray_for(spec) as (config, _),
         controller_actor(config, spec.context, sources_of(spec.adapters)) as name,

@@ -145,6 +145,7 @@ class RankActor:
             self._rank = self._worker = Worker(pipeline, cores, config.hang_seconds)
             agents, self._probe = pipeline.transfers.agents, pipeline.transfers.probe
             self._detours = pipeline.transfers.detours
+        family.checkpoint.forget_tokenizer()
         keep_freed_memory()
         place = context.get_node_id(), os.getpid(), group.rank, group.size, str(self._device)
         return Started(RankInfo(*place, tuple(self.gpu_ids())), capacity, agents)

@@ -97,18 +97,21 @@ def ray_for(spec: DeploymentSpec) -> Iterator[tuple[Config, WorkerEnvironment]]:
         yield config, worker_environment
 
 
+def open_pixels(spec: DeploymentSpec) -> PixelSource:
+    use_interface(spec.config.network_interface)
+    return PixelSource(spec.planner.items, spec.config)
+
+
 @contextmanager
 def open_router(
     spec: DeploymentSpec,
     config: Config,
-    gateway: str | None = None,
     worker_environment: WorkerEnvironment = nullcontext,
 ) -> Iterator[Router]:
     with worker_environment():
-        use_interface(config.network_interface)
-        pixels = PixelSource(spec.planner.items, config)
+        pixels = open_pixels(spec)
     with closing(pixels):
-        yield Router(spec.planner, pixels, spec.context, config, gateway)
+        yield Router(spec.planner, pixels, spec.context, config)
 
 
 @contextmanager
@@ -116,7 +119,7 @@ def deploy(spec: DeploymentSpec) -> Iterator[Deployment]:
     spec.planner.warm_up()
     with (
         ray_for(spec) as (config, worker_environment),
-        open_router(spec, config, None, worker_environment) as router,
+        open_router(spec, config, worker_environment) as router,
         closing(RayLauncher(config)) as launcher,
     ):
         yield Deployment(config, router, launcher, spec.adapters)

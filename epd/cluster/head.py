@@ -11,13 +11,37 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import psutil
 import ray
+from ray._private import node
+
+_REGISTER_SECONDS = 30  # after which Ray's own wait takes over, and reports the failure
+
+
+class _LoneNode(node.Node):
+    """A node that starts sooner, in ways for which `ray.init` has no argument."""
+
+    def start_monitor(self) -> None:
+        """As with `ray start --no-monitor`. The monitor is the autoscaler. No node will join."""
+
+    def start_ray_processes(self) -> None:
+        # Any free port. If another Ray on this host had the usual one, the agent would try it for
+        # over three seconds.
+        self._ray_params.dashboard_agent_listen_port = 0
+        super().start_ray_processes()  # type: ignore[no-untyped-call]
+        # Wait here for the node to register, since Ray would look only once a second.
+        gcs = self.get_gcs_client()  # type: ignore[no-untyped-call]
+        deadline = time.monotonic() + _REGISTER_SECONDS
+        while not gcs.get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def _start(dashboard: bool) -> dict[str, str | None]:
+    if not dashboard:  # which shows the monitor's reports
+        node.Node = _LoneNode  # type: ignore[misc]
     # Told to have no dashboard, Ray still starts its process, which then asks the cloud providers'
     # metadata addresses who hosts it. But Ray goes on without that process if its port is taken.
     with socket.create_server(("127.0.0.1", 0)) as taken:

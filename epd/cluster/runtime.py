@@ -32,6 +32,12 @@ _LOCAL_ONLY = {
 }
 # Ray's metrics and task events take time from decode, and only its dashboard would show them.
 _UNWATCHED = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+# The raylet often calls its own object store just before that listens, and by default then sleeps
+# for a second. These attempts last as long in all as the default's ten.
+_PROMPT_RETRIES = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
+}
 
 
 class _Head:
@@ -42,7 +48,7 @@ class _Head:
         self._has_started = False
         self._socket, theirs = socket.socketpair()
         # At Ray's default niceness of 15, any other busy program would starve the workers.
-        defaults = {"RAY_worker_niceness": "0"}
+        defaults = {"RAY_worker_niceness": "0"} | _PROMPT_RETRIES
         # Ray 2.59 and 2.60 would demand a token, and yet send none from a process that joins.
         if ray.__version__.startswith(("2.59.", "2.60.")):
             defaults["RAY_AUTH_MODE"] = "disabled"

@@ -181,7 +181,9 @@ class Supervisor:
         await self._launcher.plan(missing)
         slots = self._new_slots(missing)
         self._publish()
-        starts = [asyncio.create_task(self._start_worker(slot)) for slot in slots]
+        # Decode takes longest to load, so it gets the process that Ray has ready.
+        ordered = sorted(slots, key=lambda slot: "D" not in slot.role)
+        starts = [asyncio.create_task(self._start_worker(slot)) for slot in ordered]
         try:
             await asyncio.gather(*starts)
         finally:

@@ -63,7 +63,7 @@ class Planner:
             _check_options(family, config.mm_processor_kwargs)
         except RequestError as error:
             raise ConfigError(str(error)) from None
-        self.tokenizer = family.checkpoint.tokenizer()
+        self.tokenizer = family.checkpoint.shared_tokenizer
         self.vocabulary = Vocabulary(family.checkpoint, family.decoder.vocab_size)
         self.template = Template(family, config.chat_template)
         self._template_defaults = config.default_chat_template_kwargs

@@ -76,7 +76,20 @@ class Checkpoint:
         own = self._processor("video_processor", "video_preprocessor_config.json", optional=True)
         return own or self.image_processor()
 
+    @cached_property
+    def shared_tokenizer(self) -> Tokenizer:
+        """Parsed once, since a large vocabulary takes half a second. It must not be changed."""
+        return self.tokenizer()
+
+    def forget_tokenizer(self) -> None:
+        """Free the memory of `shared_tokenizer`, until it is next used."""
+        vars(self).pop("shared_tokenizer", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "shared_tokenizer"}
+
     def tokenizer(self) -> Tokenizer:
+        """A new one, which the caller may change."""
         if self.other_tokenizer:
             return self.other_tokenizer.tokenizer()
         path = self._file("tokenizer.json")
@@ -169,7 +182,7 @@ class Checkpoint:
         named = [each["eos_token_id"] for each in sources if each.get("eos_token_id") is not None]
         ids = set(named[0] if named and isinstance(named[0], list) else named[:1])
         token = self.special_tokens().get("eos_token")
-        if token and (own := self.tokenizer().token_to_id(token)) is not None:
+        if token and (own := self.shared_tokenizer.token_to_id(token)) is not None:
             ids.add(own)
         if not ids:
             raise ModelError(f"{self.name}: generation_config.json names no eos_token_id.")

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from textwrap import shorten
 
-from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 from epd.config import Config
@@ -82,7 +82,7 @@ def _other_tokenizer(config: Config) -> Checkpoint | None:
 def _open(checkpoint: Checkpoint) -> Family:
     family = family_class(checkpoint)(checkpoint)
     checkpoint.chat_template()
-    checkpoint.tokenizer()
+    _ = checkpoint.shared_tokenizer
     if not checkpoint.weight_files:
         raise ModelError(f"{checkpoint.name} has no tensors in its weight files.")
     check_tensors(checkpoint.name, family.quantization, map(family.rename, checkpoint.weight_files))
@@ -115,6 +115,8 @@ class _Source:
         return Path(str(paths[0])).parent if all(isinstance(path, str) for path in paths) else None
 
     def download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download  # slow to import, and seldom needed
+
         constants.HF_HUB_DISABLE_TELEMETRY = True
         try:
             folder = snapshot_download(

@@ -11,14 +11,15 @@ from multiprocessing.connection import Connection
 import uvloop
 
 from epd.cluster.controller_actor import RemoteController
-from epd.cluster.deployment import DeploymentSpec, open_router
+from epd.cluster.deployment import DeploymentSpec, open_pixels
 from epd.cluster.runtime import joined_as_gateway
 from epd.control.link import ControlLink
 from epd.errors import EpdError
 from epd.logs import configure_server_logging
+from epd.router.router import Router
 from epd.sandbox.processes import ROOT
 from epd.server.http_server import Server
-from epd.server.processes import STOPPED, Assignment
+from epd.server.processes import STOPPED, Assignment, Preparation
 
 _HEARTBEAT_SECONDS = 1
 
@@ -28,35 +29,34 @@ def main() -> None:
     listener.set_inheritable(False)
     ROOT.start("epd.frontend.prompt_jobs", "epd.server.body_parser")  # while Ray starts
     with suppress(EOFError, ConnectionError, KeyboardInterrupt, asyncio.CancelledError):
-        assignment: Assignment = parent.recv()
+        preparation: Preparation = parent.recv()
         try:
-            _run(assignment, parent, listener)
+            _run(preparation, parent, listener)
         except EpdError as error:
             parent.send(error)
         else:
             parent.send(STOPPED)
 
 
-def _run(assignment: Assignment, parent: Connection, listener: socket.socket) -> None:
-    config = assignment.config
+def _run(preparation: Preparation, parent: Connection, listener: socket.socket) -> None:
     logging.disable()  # the command has already said what there is to say about the model
-    spec = DeploymentSpec(config)
+    spec = DeploymentSpec(preparation.config)
     logging.disable(logging.NOTSET)
-    configure_server_logging(config, assignment.id)
+    configure_server_logging(preparation.config, preparation.id)
     spec.planner.warm_up()
 
     async def serve() -> None:
-        with closing(ControlLink(controller, router, assignment.id)) as link:
+        with closing(ControlLink(controller, router, preparation.id)) as link:
             await _serve(link, spec, parent, listener)
         await link.leave()
 
-    with (
-        joined_as_gateway(assignment.ray_address),
-        open_router(spec, config, assignment.key) as router,
-    ):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's handler
-        controller = RemoteController(assignment.controller, config).typed()
-        uvloop.run(serve())
+    with closing(open_pixels(spec)) as pixels:
+        assignment: Assignment = parent.recv()
+        router = Router(spec.planner, pixels, spec.context, assignment.config, preparation.key)
+        with joined_as_gateway(assignment.ray_address):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's handler
+            controller = RemoteController(assignment.controller, assignment.config).typed()
+            uvloop.run(serve())
 
 
 async def _serve(

@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Pipe, wait
 from types import FrameType
@@ -31,14 +31,21 @@ STOPPED = "stopped"  # the last message of a gateway that has stopped in order
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
-    """A gateway imports its modules while Ray starts, and then waits for this message."""
+class Preparation:
+    """A gateway's first message, with which it does all that needs no Ray while Ray starts."""
 
     config: Config
+    id: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """A gateway's second message."""
+
+    config: Config  # as it suits the cluster
     ray_address: str
     controller: str  # the name of the controller's actor
-    id: str = ""
-    key: str = ""
 
 
 class _Gateway:
@@ -64,6 +71,9 @@ class _Gateway:
                 env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # a terminal's Ctrl-C reaches only the command
             )
+
+    def prepare(self, config: Config) -> None:
+        self.send(Preparation(config, self.id, self.key))
 
     def send(self, message: object) -> None:
         with suppress(OSError):
@@ -112,6 +122,11 @@ class GatewayProcesses:
         while self._gateways:
             self._gateways.pop().end(_EXIT_SECONDS)
 
+    def prepare(self, config: Config) -> None:
+        """Call this before `run`, as soon as the model is known to be sound."""
+        for gateway in self._gateways:
+            gateway.prepare(config)
+
     def run(
         self,
         assignment: Assignment,
@@ -126,7 +141,7 @@ class GatewayProcesses:
         self._is_running = True
         self._catch_signals()  # Ray has set a handler of its own
         for gateway in self._gateways:
-            gateway.send(replace(assignment, id=gateway.id, key=gateway.key))
+            gateway.send(assignment)
         while not all(gateway.is_ready for gateway in self._gateways):
             if (ended := self._watch(silence_seconds)) and not self._signals:
                 status = ended[0].end(0)
@@ -178,7 +193,8 @@ class GatewayProcesses:
         if not old.is_ready:
             time.sleep(_RETRY_SECONDS)
         self._gateways.append(new := self._start(old.id))
-        new.send(replace(assignment, id=new.id, key=new.key))
+        new.prepare(assignment.config)
+        new.send(assignment)
 
     def _drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -101,6 +101,12 @@ class TestDefaults:
         assert {a for a in addresses if not ipaddress.ip_address(a).is_loopback} == set()
         assert not any("dashboard/dashboard.py" in " ".join(p.cmdline()) for p in processes)
 
+    def test_ray_runs_no_autoscaler_and_takes_no_port_that_another_ray_needs(self, default):
+        processes = family_of(default.process.pid)
+        assert not any("_private/monitor.py" in " ".join(p.cmdline()) for p in processes)
+        ports = {connection.laddr.port for p in processes for connection in p.net_connections()}
+        assert 52365 not in ports  # where Ray's agent listens by default
+
     def test_workers_do_not_give_way_to_every_other_program(self, default):
         assert {os.getpriority(os.PRIO_PROCESS, w["pid"]) for w in default.workers()} == {
             os.nice(0)

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import pytest
@@ -56,6 +57,15 @@ def test_a_file_cut_short_is_named(folder, filename):
     (folder / filename).write_bytes(data[: len(data) // 2])
     with pytest.raises(ModelError, match=filename):
         open_model(str(folder))
+
+
+def test_the_shared_tokenizer_is_parsed_once_and_stays_out_of_a_pickle(folder):
+    checkpoint = open_model(str(folder)).checkpoint
+    checkpoint.tokenizer().add_tokens(["<new>"])
+    (folder / "tokenizer.json").unlink()
+    assert checkpoint.shared_tokenizer.token_to_id("<new>") is None
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+        _ = pickle.loads(pickle.dumps(checkpoint)).shared_tokenizer
 
 
 def test_an_unknown_architecture_is_named_with_the_known_ones(folder):

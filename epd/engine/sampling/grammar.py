@@ -33,7 +33,7 @@ class Vocabulary:
     def tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        tokenizer = self._checkpoint.tokenizer()
+        tokenizer = self._checkpoint.shared_tokenizer
         return LLTokenizer(
             tokenizer.to_str(),
             n_vocab=max(self._size, tokenizer.get_vocab_size()),
