@@ -141,7 +141,8 @@ class RankActor:
         else:
             pipeline, capacity = assemble(family, config, rank_context)
             most = config.role(demand.role).num_cpus
-            cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most)
+            decodes = "D" in demand.role and not gpu
+            cores = CoreShare(session / "epd-cores", usable_cores(), group.size, most, decodes)
             self._rank = self._worker = Worker(pipeline, cores, config.hang_seconds)
             agents, self._probe = pipeline.transfers.agents, pipeline.transfers.probe
             self._detours = pipeline.transfers.detours
