@@ -12,6 +12,7 @@ _UNTIMED_ROW = 0.15  # what a draft is taken to cost until steps have been timed
 _LOWEST_CHANCE = 0.06  # however cheap a row seems
 _TRIAL_CHANCE = 0.5  # however dear a row seems, in a step that is to time it again
 _MARGIN = 1.15  # on what a row costs, for the work around a step that is not timed
+_DISCOUNT, _MOST_OTHERS = 0.13, 3  # on a draft's gain, for each other sequence of its step
 _SAMPLES = 15
 _DEAREST = 1.0  # of a sample: what costs a whole step never pays, so more would only be noise
 _PAIRED_STEPS = 2  # after a plain step, which are compared with it
@@ -113,8 +114,13 @@ class StepCosts:
 
     @property
     def _token(self) -> float:
-        """What a token has lately cost, and so what an accepted draft saves."""
-        return self._spent / self._tokens
+        """What an accepted draft saves: what a token has lately cost, or in a batch less.
+
+        A draft slows the step for every sequence and helps only its own. The batch also ends
+        unevenly then, with steps of few sequences.
+        """
+        others = min(self._sequences - 1, _MOST_OTHERS)
+        return self._spent / self._tokens / (1 + _DISCOUNT * others)
 
     def _measure(self, seconds: float, first: int, further: int) -> None:
         plain = median(self._plain)
