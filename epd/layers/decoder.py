@@ -51,7 +51,7 @@ class Decoder:
         del table  # it maps the file, whose pages count as this process's while it does
         self.final_gain = kernels.place(config.norm.gain(body, "norm", config.width))
 
-        graph = Graph(kernels, ranks, lora)
+        graph = Graph(kernels, ranks, lora, len(config.layers))
         x, *features = graph.inputs(self.embed, *[config.width] * (1 + config.deepstack))
         self._hidden = config.emit(graph, body, x, features)
         self._input_functions = graph.input_functions

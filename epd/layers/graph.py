@@ -43,7 +43,10 @@ InputFunction = Callable[[ModelInput], Sequence[Tensor]]
 
 
 class Graph:
-    def __init__(self, kernels: Kernels, ranks: Ranks, lora: LoraSlots | None = None) -> None:
+    def __init__(
+        self, kernels: Kernels, ranks: Ranks, lora: LoraSlots | None = None, layers: int = 1
+    ) -> None:
+        self._layers = layers
         self.kernels = kernels
         self.ranks = ranks
         self.ops: list[Op] = []
@@ -160,7 +163,7 @@ class Graph:
     def _product(
         self, x: Value, matrix: Matrix, activation: Activation, up: Matrix | None
     ) -> Value:
-        four_bits = takes_four_bits(self.kernels, matrix, up is not None)
+        four_bits = takes_four_bits(self.kernels, matrix, up is not None, self._layers)
         if not self._lora:
             project = linear(self.kernels, matrix, activation, up, four_bits)
             return self._emit(ops.Product, [x], matrix.outputs, project)

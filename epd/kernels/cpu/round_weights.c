@@ -72,7 +72,7 @@ INLINE ivec nibbles_of(vec x) {
 
 // Of a few steps that put the largest weight near either end of the levels, the best one.
 static vec step_of_nibbles(const vec *w) {
-  static const float ends[] = {-42, -47, 38};
+  static const float ends[] = {-41, -45, -49, 36, 40};
   vec extreme = splat(1e-15f), best = splat(0), most = splat(-1);
   for (int k = 0; k < BYTES_SPAN; k++)
     extreme = choose(magnitude(w[k]) > magnitude(extreme), w[k], extreme);
