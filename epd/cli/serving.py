@@ -7,7 +7,7 @@ from functools import partial
 
 from epd.cli.greeting import greeting, stage_greeting
 from epd.cli.server_log import ServerLog
-from epd.cluster.runtime import cluster_address, gateway_environment, own_address, ray_starting
+from epd.cluster.environment import gateway_environment
 from epd.config import Config
 from epd.errors import Unavailable
 from epd.imports import importing
@@ -25,17 +25,21 @@ def run_server(config: Config) -> None:
             suppress(KeyboardInterrupt),
             bind(config.host, config.port) as listener,
             closing(GatewayProcesses(config.gateways, listener, environment, log.pipe)) as gateways,
-            ray_starting(config.address, config.ray_dashboard),
         ):
-            _run(config, log, listener, gateways)
+            with importing():  # only now, so that the gateways start meanwhile
+                from epd.cluster.runtime import ray_starting
+
+            with ray_starting(config.address, config.ray_dashboard):
+                _run(config, log, listener, gateways)
 
 
 def _run(
     config: Config, log: ServerLog, listener: socket.socket, gateways: GatewayProcesses
 ) -> None:
-    with importing():  # only now, so that Ray and the gateways start meanwhile
+    with importing():  # only now, so that Ray's process starts meanwhile
         from epd.cluster.controller_actor import RemoteController, controller_actor
         from epd.cluster.deployment import DeploymentSpec, ray_for
+        from epd.cluster.runtime import cluster_address, own_address
         from epd.control.adapters import sources_of
         from epd.control.controller import silence_seconds
 

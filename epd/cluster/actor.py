@@ -96,6 +96,7 @@ class RankActor:
         """This takes seconds, which need not wait for another worker to choose the dtype."""
         with importing():
             import_module("epd.worker.assembly")
+            import_module("epd.models.hub")
 
     def fastest_dtype(self) -> str:
         from epd.kernels.select import fastest_dtype

@@ -18,18 +18,13 @@ from urllib.parse import urlsplit
 import psutil
 import ray
 
+from epd.cluster.environment import LOCAL_ONLY, named_cluster
 from epd.errors import ConfigError, Unavailable
 
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 5
 
-# Ray's processes inherit these, and so do the workers.
-_LOCAL_ONLY = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback alone
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "UCX_NET_DEVICES": "lo",  # NIXL otherwise listens on every interface
-}
 # Ray's metrics and task events take time from decode, and only its dashboard would show them.
 _UNWATCHED = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 # The raylet often calls its own object store just before that listens, and by default then sleeps
@@ -114,7 +109,7 @@ def ray_starting(address: str | None, dashboard: bool) -> Iterator[None]:
     try:
         with _runtime.lock:
             _runtime.users += 1
-            if not (_named(address) or _runtime.head or ray.is_initialized()):
+            if not (named_cluster(address) or _runtime.head or ray.is_initialized()):
                 _runtime.head = _runtime.stack.enter_context(closing(_Head(dashboard)))
         yield
     finally:
@@ -138,21 +133,16 @@ def ray_runtime(address: str | None, dashboard: bool) -> Iterator[WorkerEnvironm
                 if _runtime.head:
                     _runtime.head.join()
                 else:
-                    _join(_named(address))
-        yield partial(_environment, _LOCAL_ONLY if _runtime.head else {})
+                    _join(named_cluster(address))
+        yield partial(_environment, LOCAL_ONLY if _runtime.head else {})
 
 
 def is_embedded() -> bool:
     return _runtime.head is not None
 
 
-def _named(address: str | None) -> str:
-    """The cluster to join, if any. In a Ray job, RAY_ADDRESS is set."""
-    return address or os.environ.get("RAY_ADDRESS", "")
-
-
 def _embedded_variables(dashboard: bool) -> dict[str, str]:
-    return _LOCAL_ONLY | ({} if dashboard else _UNWATCHED)
+    return LOCAL_ONLY | ({} if dashboard else _UNWATCHED)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -185,11 +175,6 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def gateway_environment(address: str | None) -> dict[str, str]:
-    """The variables for a process that is to join the Ray of `ray_runtime(address)`."""
-    return os.environ | ({} if _named(address) else _LOCAL_ONLY)
 
 
 def cluster_address() -> str:

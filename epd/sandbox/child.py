@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from epd.errors import EpdError, RequestError, first_line
+from epd.imports import importing
 from epd.sandbox.files import SharedFile
 from epd.sandbox.limits import Lane, Limits
 from epd.sandbox.packets import Packet
@@ -52,8 +53,9 @@ class Outcome(NamedTuple):
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the root's children
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump is slow, and holds prompts
-    for module in sys.argv[1:]:
-        import_module(module)
+    with importing():
+        for module in sys.argv[1:]:
+            import_module(module)
     channel = socket.socket(fileno=0)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -8,9 +8,10 @@ import pytest
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 
+from epd.cluster.environment import gateway_environment
 from epd.cluster.placement import ResourceDemand, in_units
 from epd.cluster.reservations import Reservations
-from epd.cluster.runtime import cluster_address, gateway_environment, ray_runtime
+from epd.cluster.runtime import cluster_address, ray_runtime
 from epd.config_speculation import NO_DRAFTS
 from tests.support.endpoint import wait_until
 from tests.support.pictures import ask
