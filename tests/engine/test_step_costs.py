@@ -1,15 +1,17 @@
 """What a draft is taken to cost follows from the steps' times."""
 
+from random import Random
+
 import pytest
 
 from epd.engine.speculation.costs import StepCosts
 
 
 def timed(plain_seconds):
-    """One sequence with three drafts: the first adds 10% to a step, and each other 30%."""
-    costs = StepCosts(1)
-    for step, plain in enumerate(plain_seconds):
-        drafts = 0 if costs.wants_plain_step else 1 + step % 3
+    """One sequence with up to three drafts: the first adds 10% to a step, and each other 30%."""
+    costs, random = StepCosts(1), Random(0)
+    for plain in plain_seconds:
+        drafts = 0 if costs.wants_plain_step else random.randint(1, 3)
         costs.count_step(plain * (1, 1.1, 1.4, 1.7)[drafts], [drafts], tokens=1)
     return costs
 
