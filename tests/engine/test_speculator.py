@@ -104,6 +104,25 @@ def test_the_threads_may_change_before_a_pass_of_the_copy(models):
     assert drafted.tokens == run(models("qwen3").family, SETTINGS["greedy"]).tokens
 
 
+def test_a_step_has_at_most_three_drafts_once_the_worker_has_lost_cores(models):
+    drafts = {1: [], 2: []}
+
+    class Sharing(Simulated):
+        def propose(self, states):
+            self.threads = 2 if self.counted < 30 else 1
+            with threads(self.threads):
+                return super().propose(states)
+
+        def count(self, chunks, seconds):
+            drafts[self.threads] += [len(chunk.drafts) for chunk in chunks]
+            with threads(self.threads):
+                super().count(chunks, seconds)
+
+    settings = {"temperature": 0, "logit_bias": {5: 100}}
+    run(models("qwen3").family, settings, tokens=300, speculator=partial(Sharing, model=None))
+    assert (max(drafts[2]), max(drafts[1])) == (7, 3)
+
+
 @pytest.mark.parametrize(("name", "blocks"), [("qwen3", 6), ("qwen3_5", {"kv": 6, "state": 2})])
 def test_a_pool_with_no_block_to_spare_is_enough(models, name, blocks):
     family, settings = models(name).family, SETTINGS["sampled"]

@@ -24,6 +24,9 @@ _GUESS_CHANCE = 0.35  # for a guess to be worth a row of the draft model's pass
 _UNTIMED_CHANCE = 0.3  # for a guess to be worth a row on a GPU
 _BINS = 8  # of the draft model's confidence
 _HIT_RATE_TO_WAIT = 0.3
+# A step's tokens reach the client together. While other workers have some of the cores, a step
+# takes longer, and one with more drafts than this would be a stream's longest pause.
+_DRAFTS_ON_SHARED_CORES = 3
 
 _Bin = tuple[bool, int]  # whether the request samples, and the draft model's confidence
 
@@ -65,6 +68,7 @@ class Speculator:
         self.model = model
         self._clock = clock
         self._costs: dict[tuple[int, int], StepCosts] = {}  # by sequences and threads
+        self._most_threads = 1  # that any step has had
         self._sequences = WeakKeyDictionary[Sequence, _Drafting]()
         self._rate = Rate(0.85, weight=16, steps=1000)  # of the draft model, over all sequences
         self._bin_rates = {
@@ -84,6 +88,9 @@ class Speculator:
         if costs.is_resting and not any(s.request.job.sampling.grammar for s in states):
             return {}
         most = min(self._config.num_speculative_tokens, self._max_rows // len(states) - 1)
+        self._most_threads = max(self._most_threads, threads := torch.get_num_threads())
+        if self._clock and threads < self._most_threads:
+            most = min(most, _DRAFTS_ON_SHARED_CORES)
         if self._clock and costs.wants_plain_step:
             most = 0
         wanted, gain = {}, 0.0
