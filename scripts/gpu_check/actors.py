@@ -6,6 +6,7 @@ import time
 from PIL import Image
 
 import epd
+from epd.config_speculation import NO_DRAFTS
 from gpu_check.stages import SHARES, STREAM_SEEDS
 from gpu_check.workload import workload
 
@@ -21,9 +22,9 @@ def actors(options, report):
         roles={role: {"num_gpus": share * on_gpu} for role, share in SHARES.items()},
         dtype=str(work.dtype).removeprefix("torch."),
         transport="nixl",
-        speculative_config={"num_speculative_tokens": 0},
         max_num_seqs=scale.streams,
         max_num_batched_tokens=scale.step_tokens,
+        **NO_DRAFTS,
     ) as llm:
         tokens = [_greedy(llm, [ask])[0] for ask in work.questions()]
         report.check("Ray's actors give the unsplit tokens", tokens == found.tokens)
