@@ -67,7 +67,6 @@ class Kernels:
     unavailable: str | None = None  # why the device's fast kernels are not used, if they failed
     int8 = False  # whether these kernels round the dense weights that they are given to eight bits
     int4 = False  # whether a decoder's layers round their matrices to four bits for these kernels
-    rounds_inputs = False  # whether such products also round their inputs, to eight bits
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -12,18 +12,22 @@ _NARROW = 2048  # a decoder of less width loses too much if all of its matrices 
 
 
 def takes_four_bits(kernels: Kernels, matrix: Matrix, is_gated: bool, layers: int) -> bool:
-    """For the matrix of one product. Its parts take one format, so that it stays one product.
-
-    Where the other matrices get eight bits, a narrow decoder has four only in its MLPs' gate and
-    up projections, which cost the least error for their size. Those of the last fifth of its
-    `layers` cost the most among them, and get eight too.
-    """
+    """For the matrix of one product. Its parts take one format, so that it stays one product."""
     if not kernels.int4 or any(part.module.endswith(_ROUTERS) for part in matrix.parts):
         return False
-    is_narrow = all(min(part.module_shape) < _NARROW for part in matrix.parts)
-    if not (is_narrow and kernels.rounds_inputs):
+    width = max(min(part.module_shape) for part in matrix.parts)
+    return bears_four_bits(matrix.parts[0].module, is_gated, width, layers)
+
+
+def bears_four_bits(name: str, is_gated: bool, width: int, layers: int) -> bool:
+    """Whether the matrix `name`, in a decoder of `width` and `layers`, keeps enough quality.
+
+    A narrow decoder has four bits only in its MLPs' gate and up projections, which cost the least
+    error for their size. Those of the last fifth of its layers cost the most among them.
+    """
+    if width >= _NARROW:
         return True
-    layer = re.search(r"layers\.(\d+)\.", matrix.parts[0].module)
+    layer = re.search(r"layers\.(\d+)\.", name)
     return is_gated and not (layer and int(layer[1]) >= layers - layers // 5)
 
 

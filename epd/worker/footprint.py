@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from epd.config import Config
 from epd.engine.cache.groups import layout_of
+from epd.layers.four_bits import bears_four_bits
 from epd.models.family import Family
 from epd.models.recipe import Size
 from epd.topology import Role
@@ -95,10 +96,15 @@ def _weight_bytes(family: Family, itemsize: int, int4: bool) -> tuple[int, int]:
         rounded = sum(
             math.prod(shape)
             for name, shape in family.weight_shapes.items()
-            if name.startswith(_LAYER_NAMES) and len(shape) > 1
+            if name.startswith(_LAYER_NAMES) and len(shape) > 1 and _is_rounded(family, name)
         )
         decoder -= int(rounded * (itemsize - _INT4_BYTES))
     return tower, decoder
+
+
+def _is_rounded(family: Family, name: str) -> bool:
+    model, is_gated = family.decoder, name.endswith(("gate_proj.weight", "up_proj.weight"))
+    return ".experts." in name or bears_four_bits(name, is_gated, model.width, len(model.layers))
 
 
 def _largest_batch_pixels(family: Family, config: Config) -> int:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from epd.kernels.rounding import to_four_bits
+from epd.layers.four_bits import bears_four_bits
 
 _GROUP = 128
 _FP8_MOST = 448
@@ -72,8 +73,10 @@ def quantize(model, folder, pack):
 @torch.no_grad()
 def round_as_int4(model):
     """Give `model` the values that `--quantization int4` rounds its matrices to."""
-    for layer in _linear_layers(model).values():
-        layer.weight.copy_(to_four_bits(layer.weight.cpu()).dequantize())
+    shape = model.config.hidden_size, model.config.num_hidden_layers
+    for name, layer in _linear_layers(model).items():
+        if bears_four_bits(name, name.endswith(("gate_proj", "up_proj")), *shape):
+            layer.weight.copy_(to_four_bits(layer.weight.cpu()).dequantize())
 
 
 def write_adapter(model, folder, seed):

@@ -15,7 +15,7 @@ from gpu_check.peer import Transformers
 from gpu_check.workload import with_prompt, workload
 
 _FP8_BOUND = 0.3  # a GPU with FP8 products rounds the activations too, and transformers does not
-_INT4_BOUND = 0.02  # on a CPU, int4 also rounds the head to eight bits
+_INT4_BOUND = 0.02  # on a CPU, int4 also rounds the other matrices to eight bits
 
 
 @contextmanager

@@ -159,6 +159,14 @@ def test_int4_counts_the_layers_as_they_are_rounded(qwen_7b):
     assert chosen(qwen_7b, Card(15 * GIB), quantization="int4").topology == "1EPD"
 
 
+def test_int4_saves_a_narrow_decoder_only_its_gate_and_up_projections(models):
+    model = (family := models("qwen3").family).decoder
+    plain, int4 = (footprint(family, Config(quantization=q), "D").weights for q in (None, "int4"))
+    inner = json.loads((family.checkpoint.folder / "config.json").read_text())["intermediate_size"]
+    rounded = 2 * inner * model.width * len(model.layers)
+    assert plain - int4 == pytest.approx(rounded * (2 - 0.5 - 3 / 32), abs=1)
+
+
 @pytest.mark.parametrize(
     ("name", "card", "gpus", "decoding"),
     [("gpu-24gb", A10, 1, 1), ("gpu-80gb", H100, 1, 12), ("eight-gpus", H100, 8, 60)],

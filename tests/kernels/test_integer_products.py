@@ -160,18 +160,17 @@ def test_vision_attention_to_equal_keys_and_values_does_not_overflow(attend, siz
 
 
 def test_a_narrow_decoder_has_four_bits_only_in_its_earlier_gated_products():
-    def choices(width, rounds_inputs):
+    def choices(width):
         (own := Kernels(torch.device("cpu"), torch.float16)).int4 = True
-        own.rounds_inputs, of = rounds_inputs, partial(torch.empty, device="meta")
+        of = partial(torch.empty, device="meta")
         mlp, late = (Matrix.of(of(4 * width, width), module=f"layers.{n}.mlp") for n in (7, 8))
         router = Matrix.of(of(8, width), module="layers.0.mlp.gate")
         qkv = Matrix.fuse(Matrix.of(of(width, width)), Matrix.of(of(128, width)))
         cases = (mlp, True), (late, True), (qkv, False), (router, False)
         return [takes_four_bits(own, *case, layers=10) for case in cases]
 
-    assert choices(576, rounds_inputs=True) == [True, False, False, False]
-    assert choices(2048, rounds_inputs=True) == [True, True, True, False]
-    assert choices(576, rounds_inputs=False) == [True, True, True, False]
+    assert choices(576) == [True, False, False, False]
+    assert choices(2048) == [True, True, True, False]
 
 
 def test_int8_rounds_inputs_too_but_leaves_a_router_in_16_bits():

@@ -61,6 +61,7 @@ class NativeKernels(Kernels):
         self._arena = Arena()
         widest = self._c.widest_fast_integers() if integers else 0
         has_shorts = widest == 16 and dtype is torch.float16
+        # Whether products with eight-bit weights also round their inputs to eight bits.
         self.rounds_inputs = int8 and widest >= 8 and dtype is not torch.float32
         self.integers: Integers | None = None  # the format of matrices that come unquantised
         if self.rounds_inputs or (has_shorts and not int8):
