@@ -52,7 +52,7 @@ def _figures(summary: Summary) -> dict[str, str]:
 def _spread(name: str, spread: Spread | None) -> dict[str, str]:
     return {
         f"{name}, {which}, ms": figure(1000 * getattr(spread, which)) if spread else "-"
-        for which in ("median", "p99", "longest")
+        for which in ("mean", "median", "p99", "longest")
     }
 
 
