@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from epd.config import Config
 from epd.engine.cache.groups import layout_of
-from epd.layers.four_bits import bears_four_bits
+from epd.layers.sensitivity import bears_four_bits
 from epd.models.family import Family
 from epd.models.recipe import Size
 from epd.topology import Role

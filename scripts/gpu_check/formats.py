@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from epd.kernels.rounding import to_four_bits
-from epd.layers.four_bits import bears_four_bits
+from epd.layers.sensitivity import bears_four_bits
 
 _GROUP = 128
 _FP8_MOST = 448
