@@ -195,8 +195,9 @@ class RayLauncher:
         seconds: float = _CREATION_SECONDS
         with suppress(TimeoutError):
             while True:
-                pings = asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors))
-                await asyncio.wait_for(pings, seconds)
+                # If cancelled, `wait_for` would leave the pings' outcome unread, and log that.
+                async with asyncio.timeout(seconds):
+                    await asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors))
                 seconds = _LOADING_HEARTBEATS * self._config.heartbeat_seconds
                 await asyncio.sleep(1)
         raise WorkerLost(f"A worker did not answer for {seconds:g} s while it started.")
