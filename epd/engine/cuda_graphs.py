@@ -14,7 +14,6 @@ from epd.kernels.device import upload
 from epd.kernels.lora_slots import NO_SLOT
 from epd.kernels.ops import Cache
 from epd.kernels.piecewise import Capture, padded_size
-from epd.layers.caches import RecurrentState
 from epd.layers.decoder import Decoder
 from epd.layers.graph import ModelInput
 
@@ -68,8 +67,7 @@ class CudaGraphRunner:
         self._decoder = decoder
         self._pools = pools
         self._sizes = graphs.sizes
-        is_recurrent = any(isinstance(each.mixer.cache, RecurrentState) for each in config.layers)
-        self._longest_slice = 1 if is_recurrent else _MOST_ROWS_A_SEQUENCE
+        self._longest_slice = 1 if config.is_recurrent else _MOST_ROWS_A_SEQUENCE
         self._device = device = decoder.kernels.device
         self._padding = {name: SequenceSlice(0, 1, [len(pool) - 1]) for name, pool in pools.items()}
         self._slices = {name: [padding] * self.most for name, padding in self._padding.items()}
