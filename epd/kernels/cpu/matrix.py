@@ -43,15 +43,15 @@ class PackedLinear:
             _pack(weight, self._panels[own::count], scale)
             if bias is not None and self._bias is not None:
                 write_by_output(bias.chunk(count)[own][:, None], self._bias[own::count])
-        pointers = (
-            self._panels.data_ptr(),
-            address(self._scale),
-            address(self._bias),
-            None,
-            None,
-            None,
+        self.struct = Matrix(
+            weight=self._panels.data_ptr(),
+            scale=address(self._scale),
+            bias=address(self._bias),
+            inputs=self._inputs,
+            outputs=self._outputs,
+            activation=FUSED[activation],
+            gated=count == 2,
         )
-        self.struct = Matrix(*pointers, self._inputs, self._outputs, FUSED[activation], count == 2)
         self.address = ctypes.addressof(self.struct)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -11,8 +11,8 @@ from epd.kernels.cpu.matrix import FUSED, VALUES_AT_ONCE, PackedLinear, round_up
 from epd.kernels.cpu.structs import Matrix, Quantization, address
 from epd.kernels.quantized import Quantized, Weight, same_format
 
-FORMATS = torch.float8_e4m3fn, torch.int8, torch.uint8  # in the order of the enums in C
-SCALE_TYPES = torch.float32, torch.float16, torch.bfloat16
+_FORMATS = torch.float8_e4m3fn, torch.int8, torch.uint8  # in the order of the enums in C
+_SCALE_TYPES = torch.float32, torch.float16, torch.bfloat16
 _STEP = 8  # rows are padded to a multiple of so many inputs, and spans are such multiples
 
 
@@ -39,10 +39,10 @@ class QuantizedLinear(PackedLinear):
         tile = c.tile_panels(), lanes
         tiles = -(-self._outputs * count // (c.tile_panels() * lanes))
         depth, groups = round_up(self._inputs, _STEP), first.scales.shape[1]
-        kind, row_bytes = FORMATS.index(first.values.dtype), depth * first.bits // 8
+        kind, row_bytes = _FORMATS.index(first.values.dtype), depth * first.bits // 8
         unit = torch.int16 if first.values.is_floating_point() else torch.int32  # see unpack.h
         scale_type = first.scales.dtype
-        if scale_type not in SCALE_TYPES or weights[-1].scales.dtype != scale_type:
+        if scale_type not in _SCALE_TYPES or weights[-1].scales.dtype != scale_type:
             scale_type = torch.float32
 
         # The matrices' panels alternate, and zeros pad them to whole tiles.
@@ -68,7 +68,7 @@ class QuantizedLinear(PackedLinear):
             t if t is None else t.data_ptr() for t in (self._scales, self._zeros, self._order)
         )
         self._quantization = Quantization(
-            *tables, kind, SCALE_TYPES.index(scale_type), depth, groups, span, group_size // span,
+            *tables, kind, _SCALE_TYPES.index(scale_type), depth, groups, span, group_size // span,
             self._panels.nbytes // tiles,
         )  # fmt: skip
         pointers = self._panels.data_ptr(), None, address(self._bias)
